@@ -1,0 +1,53 @@
+"""Delete samples from a model trained with PyTorch Lightning.
+
+The names below load on first use, so that reading a store does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_unlearn._version import __version__
+from lightning_unlearn.errors import UnlearnError, UnlearnWarning
+
+if TYPE_CHECKING:
+    from lightning_unlearn.callbacks import LineageCallback, SISACallback
+    from lightning_unlearn.functional.weights import weights_hash
+    from lightning_unlearn.loop import UnlearnLoop
+    from lightning_unlearn.requests import UnlearnResult
+    from lightning_unlearn.sisa import load
+    from lightning_unlearn.store import Store
+
+_HOMES = {
+    "LineageCallback": "callbacks",
+    "SISACallback": "callbacks",
+    "Store": "store",
+    "UnlearnLoop": "loop",
+    "UnlearnResult": "requests",
+    "evaluate": "evaluation",
+    "load": "sisa",
+    "verify": "audit",
+    "weights_hash": "functional.weights",
+}
+
+__all__ = [
+    "LineageCallback",
+    "SISACallback",
+    "Store",
+    "UnlearnError",
+    "UnlearnLoop",
+    "UnlearnResult",
+    "UnlearnWarning",
+    "__version__",
+    "load",
+    "weights_hash",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
