@@ -1,0 +1,105 @@
+"""Which samples the requests have erased, and for which runs that holds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_unlearn.store.ids import TOKEN, Kind, Tokens
+from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains
+from lightning_unlearn.store.records import Readmission, RequestRecord
+from lightning_unlearn.store.registry import UNKNOWN, Registry
+
+FOREVER = np.iinfo(np.int64).max
+_NO_TOKENS: Tokens = np.empty(0, TOKEN)
+
+
+@dataclass(frozen=True, eq=False)
+class Erased:
+    """Erased samples. ``until[i]`` is the last run that ``samples[i]`` taints.
+
+    That is ``FOREVER`` unless the sample was readmitted: weights that saw the old row stay tainted,
+    and later runs may use the new one. The tokens are those still barred, known or not.
+    """
+
+    samples: Numbers
+    until: Numbers
+    sample_tokens: Tokens
+    subject_tokens: Tokens
+
+    @property
+    def barred(self) -> Numbers:
+        """The samples that no run may use now."""
+        return self.samples[self.until == FOREVER]
+
+    @property
+    def bars_anything(self) -> bool:
+        return bool(len(self.sample_tokens) or len(self.subject_tokens))
+
+    def tainting(self, run: int) -> Numbers:
+        return self.samples[self.until >= run]
+
+    def same_as(self, other: "Erased") -> bool:
+        return all(np.array_equal(mine, vars(other)[name]) for name, mine in vars(self).items())
+
+    @staticmethod
+    def combined(parts: "list[Erased]") -> "Erased":
+        samples = np.concatenate([NO_NUMBERS, *(part.samples for part in parts)])
+        each_until = np.concatenate([NO_NUMBERS, *(part.until for part in parts)])
+        distinct = as_set(samples)
+        until = np.zeros(len(distinct), np.int64)
+        np.maximum.at(until, np.searchsorted(distinct, samples), each_until)
+        return Erased(
+            distinct,
+            until,
+            np.unique(np.concatenate([_NO_TOKENS, *(part.sample_tokens for part in parts)])),
+            np.unique(np.concatenate([_NO_TOKENS, *(part.subject_tokens for part in parts)])),
+        )
+
+
+class Erasures:
+    """Worked out from tokens each time, so a row that arrives after its request is erased too."""
+
+    def __init__(self, journal: Journal, registry: Registry) -> None:
+        self._journal = journal
+        self._registry = registry
+
+    def all(self) -> Erased:
+        requests = self._journal.records.requests.values()
+        return Erased.combined([self.of(request) for request in requests if not request.cancelled])
+
+    def of(self, request: RequestRecord) -> Erased:
+        readmissions = self._journal.records.readmissions
+        return self.of_tokens(
+            self._registry.tokens_in(request.samples),
+            self._registry.tokens_in(request.subjects),
+            [later for later in readmissions if later.after_request >= request.id],
+        )
+
+    def of_tokens(
+        self, samples: Tokens, subjects: Tokens, readmissions: list[Readmission] | None = None
+    ) -> Erased:
+        readmissions = readmissions or []
+        sample_until = self._until("sample", samples, readmissions)
+        subject_until = self._until("subject", subjects, readmissions)
+        named = self._registry.lookup("sample", samples)
+        owned, owners = self._registry.samples_of(self._registry.lookup("subject", subjects))
+        owned_until = subject_until[owners]
+        if readmissions and len(owned):
+            own_tokens = self._registry.tokens_at("sample", owned)
+            owned_until = np.minimum(owned_until, self._until("sample", own_tokens, readmissions))
+        known = named != UNKNOWN
+        unordered = Erased(
+            np.concatenate([named[known], owned]),
+            np.concatenate([sample_until[known], owned_until]),
+            samples[sample_until == FOREVER],
+            subjects[subject_until == FOREVER],
+        )
+        return Erased.combined([unordered])
+
+    def _until(self, kind: Kind, tokens: Tokens, readmissions: list[Readmission]) -> Numbers:
+        until = np.full(len(tokens), FOREVER, np.int64)
+        for readmission in reversed(readmissions):
+            blob = readmission.samples if kind == "sample" else readmission.subjects
+            until[contains(self._registry.tokens_in(blob), tokens)] = readmission.after_run
+        return until

@@ -1,0 +1,176 @@
+"""The SQLite file: a hash-chained journal, and the blobs that its entries name by hash."""
+
+import hashlib
+import json
+import sqlite3
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError
+
+FORMAT = 1
+LOCK_WAIT_SECONDS = 10.0
+NO_HASH = "0" * 64
+
+_SCHEMA = (
+    "CREATE TABLE journal (sequence INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,"
+    " payload TEXT NOT NULL, hash TEXT NOT NULL)",
+    "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    "CREATE TABLE head (sequence INTEGER NOT NULL, hash TEXT NOT NULL)",
+    f"INSERT INTO head VALUES (0, '{NO_HASH}')",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    sequence: int
+    time: str
+    kind: str
+    payload: dict[str, Any]
+    hash: str
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def chain(previous: str, sequence: int, time: str, kind: str, payload: str) -> str:
+    return hashlib.sha256(f"{previous}\n{sequence}\n{time}\n{kind}\n{payload}".encode()).hexdigest()
+
+
+class Ledger:
+    """Reads and appends. Every read checks the hashes of what it returns."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._explained():
+            self._database = sqlite3.connect(
+                path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            weakref.finalize(self, self._database.close)
+            # Shredded blobs must not linger in free pages; a foreign file's schema must not run.
+            self._database.execute("PRAGMA secure_delete = ON")
+            self._database.execute("PRAGMA trusted_schema = OFF")
+
+    def create(self) -> None:
+        for statement in _SCHEMA:
+            self._query(statement)
+
+    def serialize(self) -> bytes:
+        return self._database.serialize()
+
+    def check_format(self) -> None:
+        [(found,)] = self._query("PRAGMA user_version")
+        if found > FORMAT:
+            raise UnlearnError(
+                f"The store at {self.path.parent} has format {found}, from a newer version of "
+                f"lightning-unlearn; this one reads format {FORMAT}. Upgrade lightning-unlearn."
+            )
+        if found < 1:
+            raise self.damaged("its ledger is empty or is another program's database")
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._database.in_transaction
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[None]:
+        if self.in_transaction:
+            yield
+            return
+        self._query("BEGIN IMMEDIATE" if write else "BEGIN")
+        try:
+            yield
+            self._query("COMMIT")
+        except BaseException:
+            self._database.rollback()
+            raise
+
+    def head(self) -> tuple[int, str]:
+        rows = self._query("SELECT sequence, hash FROM head")
+        if len(rows) != 1:
+            raise self.damaged("the journal's head is missing")
+        return rows[0]
+
+    def entries(self, after: int = 0, previous: str = NO_HASH) -> list[Entry]:
+        """The entries that follow number ``after``, whose hash was ``previous``."""
+        with self.transaction(write=False):
+            rows = self._query("SELECT * FROM journal WHERE sequence > ? ORDER BY sequence", after)
+            head = self.head()
+        entries = []
+        for sequence, time, kind, payload, recorded in rows:
+            after += 1
+            if sequence != after:
+                raise self.damaged(f"journal entry {after} is missing")
+            previous = chain(previous, sequence, time, kind, payload)
+            if previous != recorded:
+                raise self.damaged(f"journal entry {after} was edited: its hash does not match")
+            try:
+                entries.append(Entry(sequence, time, kind, json.loads(payload), recorded))
+            except ValueError:
+                raise self.damaged(f"journal entry {after} is not JSON") from None
+        if head != (after, previous):
+            raise self.damaged(
+                f"the journal was truncated or replaced: it ends at entry {after}, and does not "
+                f"match its head, entry {head[0]}"
+            )
+        return entries
+
+    def append(self, kind: str, payload: dict[str, Any]) -> Entry:
+        last, previous = self.head()
+        time, text = now(), json.dumps(payload, separators=(",", ":"), allow_nan=False)
+        digest = chain(previous, last + 1, time, kind, text)
+        self._query("INSERT INTO journal VALUES (?,?,?,?,?)", last + 1, time, kind, text, digest)
+        self._query("UPDATE head SET sequence = ?, hash = ?", last + 1, digest)
+        return Entry(last + 1, time, kind, json.loads(text), digest)
+
+    def put(self, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()
+        self._query("INSERT OR IGNORE INTO blobs VALUES (?, ?)", digest, data)
+        return digest
+
+    def get(self, digest: str) -> bytes:
+        rows = self._query("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", digest)
+        if not rows:
+            raise self.damaged(f"blob {digest[:12]} is missing from the ledger")
+        data: bytes = rows[0][0]
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise self.damaged(f"blob {digest[:12]} was edited: its hash does not match")
+        return data
+
+    def delete(self, digest: str) -> None:
+        self._query("DELETE FROM blobs WHERE digest = ?", digest)
+
+    def damaged(self, cause: str) -> UnlearnError:
+        return UnlearnError(
+            f"The store at {self.path.parent} is damaged: {cause}. Restore the folder from a "
+            "backup. Do not start an empty store in its place: it would forget what was erased."
+        )
+
+    def _query(self, statement: str, *parameters: Any) -> list[Any]:
+        with self._explained():
+            return self._database.execute(statement, parameters).fetchall()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+                raise UnlearnError(
+                    f"The store at {self.path.parent} is locked: another process has held its "
+                    f"ledger for {LOCK_WAIT_SECONDS:g} s. Wait for it or end it, then try again."
+                ) from error
+            if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANT")):
+                raise UnlearnError(
+                    f"The ledger {self.path} cannot be opened or written ({error}). Free some "
+                    "disk space or mend the folder's permissions, then try again."
+                ) from error
+            raise self.damaged(f"SQLite says: {error}") from error

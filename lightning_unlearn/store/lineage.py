@@ -1,0 +1,116 @@
+"""Questions about models: which there are, and which samples reached them."""
+
+from collections.abc import Iterator
+
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.store.erasures import Erased
+from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.numbers import (
+    NO_NUMBERS,
+    Numbers,
+    union,
+    unpack_batches,
+    within,
+    without,
+)
+from lightning_unlearn.store.records import Guarantee, Model, Run, Use
+
+
+class Lineage:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    def model(self, number: int) -> Model:
+        return self._journal.records.models[number]
+
+    def live(self) -> list[Model]:
+        """Current models, earlier fits that are not retired, and unfinished fits."""
+        return [model for model in self._journal.records.models.values() if model.live]
+
+    def find(self, label: str) -> Model | None:
+        """A name's current model, else its latest unfinished fit; ``name@2`` is its second fit."""
+        live = self.live()
+        exact = [model for model in live if label in (model.label, f"{model.name}@{model.fit}")]
+        unfinished = [m for m in live if m.name == label and m.state == "unfinished"]
+        return next(reversed(exact or unfinished), None)
+
+    def require(self, label: str) -> Model:
+        model = self.find(label)
+        if model is None:
+            labels = [model.label for model in self.live()]
+            there = f"It has {some(labels)}" if labels else "It has no model"
+            raise UnlearnError(
+                f"The store at {self._journal.folder} has no model named {label!r}. {there}. "
+                "Check name= and store=, or fit with the callback first."
+            )
+        return model
+
+    def latest(self, model: Model) -> Model:
+        """The version that requests and resumed fits have since made of ``model``."""
+        while model.replaced_by:
+            model = self.model(model.replaced_by)
+        return model
+
+    def runs(self, model: Model) -> list[Run]:
+        return [self._journal.records.runs[number] for number in model.runs]
+
+    def parents(self, model: Model) -> list[Model]:
+        return [self.model(number) for number in model.parents]
+
+    def batches(self, run: Run, use: Use = "train") -> Iterator[tuple[int, Numbers]]:
+        """Each batch's epoch and samples, in the order of their use."""
+        for visits in run.visits:
+            if visits.use == use:
+                for batch in unpack_batches(self._journal.ledger.get(visits.blob)):
+                    yield visits.epoch, batch
+
+    def members(self, run: Run, use: Use = "train") -> Numbers:
+        return self._journal.set(run.members if use == "train" else run.val_members)
+
+    def used(self, run: Run, use: Use = "train") -> Numbers:
+        if run.finished:
+            return self._journal.set(run.trained if use == "train" else run.validated)
+        return union(batch for _, batch in self.batches(run, use))
+
+    def gap(self, model: Model) -> str | None:
+        """Why any sample at all may have reached ``model``, if that is so."""
+        if model.gap:
+            return model.gap
+        if any(not run.finished and run.members is None for run in self.runs(model)):
+            return "a fit on a stream did not finish, so its last batches may be unrecorded"
+        for parent in self.parents(model):
+            if cause := self.gap(parent):
+                return f"it started from {parent.label!r}, where {cause}"
+        return None
+
+    def held_by_run(self, run: Run, erased: Erased, *, offered: bool = False) -> Numbers:
+        """The erased samples that shaped a run's weights, or may have in an unfinished one.
+
+        ``offered`` adds those that were only on offer or only validated on. They left no trace,
+        but without them the shuffle, and so the bits, would differ.
+        """
+        suspects = erased.tainting(run.id)
+        if not len(suspects):
+            return NO_NUMBERS
+        uses: list[Use] = ["train", "validate"] if run.steered or offered else ["train"]
+        sets = [self.used(run, use) for use in uses]
+        if offered or not run.finished:
+            sets += [self.members(run, use) for use in uses]
+        return union(within(suspects, numbers) for numbers in sets)
+
+    def inherited(self, model: Model, erased: Erased, guarantee: Guarantee = "exact") -> Numbers:
+        return union(self.held(parent, erased, guarantee) for parent in self.parents(model))
+
+    def held(self, model: Model, erased: Erased, guarantee: Guarantee = "approximate") -> Numbers:
+        """The erased samples that ``model`` is not yet rid of with at least that guarantee."""
+        own = [self.held_by_run(run, erased) for run in self.runs(model)]
+        held = union([*own, self.inherited(model, erased, guarantee)])
+        return held if guarantee == "exact" else without(held, self._journal.set(model.forgotten))
+
+    def tainted(self, model: Model, erased: Erased) -> Numbers:
+        """The erased samples for which this version's weights must not be used.
+
+        An approximate erasure counts until an exact one has replaced it.
+        """
+        superseded = self.latest(model).forgotten is None
+        return self.held(model, erased, "exact" if superseded and not model.live else "approximate")

@@ -1,0 +1,235 @@
+"""What the journal says, folded into records. Nothing else changes them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lightning_unlearn.store.ledger import NO_HASH, Entry
+
+Use = Literal["train", "validate"]
+Guarantee = Literal["exact", "approximate"]
+ModelState = Literal["unfinished", "current", "earlier", "draft", "replaced", "retired", "dropped"]
+
+
+@dataclass
+class Visits:
+    """Consecutive batches of one epoch."""
+
+    use: Use
+    epoch: int
+    blob: str
+    count: int
+
+
+@dataclass
+class Run:
+    """One unbroken stretch of training: a plain fit, or one SISA stage.
+
+    ``members``, ``val_members``, ``trained`` and ``validated`` name blobs that hold sets of
+    samples. The members are those on offer, known before training; a stream has none.
+    """
+
+    id: int
+    model: int
+    shard: int | None = None
+    slice: int | None = None
+    members: str | None = None
+    val_members: str | None = None
+    plan: str | None = None
+    visits: list[Visits] = field(default_factory=list)
+    finished: bool = False
+    trained: str | None = None
+    validated: str | None = None
+    steered: bool = False
+    weights: str | None = None
+    checkpoint: str | None = None
+
+    @property
+    def samples_trained(self) -> int:
+        return sum(visits.count for visits in self.visits if visits.use == "train")
+
+
+@dataclass
+class Model:
+    """One version of a named model. A fit makes one, and each request makes its successor.
+
+    ``runs`` are all the runs behind its weights, some shared with the version that it
+    ``replaces``. ``parents`` are other models that its starting weights came from. ``forgotten``
+    is the set that approximate methods have treated. ``gap`` says why its lineage is incomplete.
+    """
+
+    id: int
+    name: str
+    kind: str
+    fit: int
+    began: str
+    state: ModelState
+    recipe: dict[str, Any]
+    runs: list[int]
+    parents: list[int]
+    files: dict[str, str]
+    replaces: int | None = None
+    request: int | None = None
+    forgotten: str | None = None
+    gap: str | None = None
+    weights: str | None = None
+    replaced_by: int | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("unfinished", "current", "earlier")
+
+    @property
+    def label(self) -> str:
+        """The name of the current model, and ``name@2`` for any other version of its second fit."""
+        return self.name if self.state == "current" else f"{self.name}@{self.fit}"
+
+
+@dataclass
+class Sighting:
+    """Weights that a model had at some time, known by the fingerprints of their tensors."""
+
+    model: int
+    weights: str
+    fingerprints: str
+    names: str
+    final: bool
+
+
+@dataclass
+class Artifact:
+    """A user's file that holds a model's influence. ``location`` names a private blob."""
+
+    id: int
+    model: int
+    run: int | None
+    location: str
+    purged: bool = False
+
+
+@dataclass
+class RequestRecord:
+    """``samples`` and ``subjects`` name blobs of sorted tokens.
+
+    ``services`` says what was done for each model; the first ``receipted`` are in a receipt.
+    """
+
+    id: int
+    received: str
+    samples: str
+    subjects: str
+    pending: bool = True
+    cancelled: bool = False
+    services: list[dict[str, Any]] = field(default_factory=list)
+    receipted: int = 0
+    receipts: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Readmission:
+    """Lifts the requests up to ``after_request``, for the runs that follow ``after_run``."""
+
+    samples: str
+    subjects: str
+    after_request: int
+    after_run: int
+    reason: str
+
+
+@dataclass
+class Records:
+    sequence: int = 0
+    hash: str = NO_HASH
+    identity: dict[str, Any] = field(default_factory=dict)
+    tokens: dict[str, list[str]] = field(default_factory=lambda: {"sample": [], "subject": []})
+    links: list[str] = field(default_factory=list)
+    runs: dict[int, Run] = field(default_factory=dict)
+    models: dict[int, Model] = field(default_factory=dict)
+    sightings: list[Sighting] = field(default_factory=list)
+    artifacts: dict[int, Artifact] = field(default_factory=dict)
+    requests: dict[int, RequestRecord] = field(default_factory=dict)
+    readmissions: list[Readmission] = field(default_factory=list)
+    shredded: set[str] = field(default_factory=set)
+    others: list[Entry] = field(default_factory=list)
+    """Entries of the kinds that integrations define."""
+
+    def apply(self, entry: Entry) -> None:
+        data = dict(entry.payload)
+        match entry.kind:
+            case "store.created":
+                self.identity = data
+            case "tokens.added":
+                self.tokens[data["kind"]].append(data["blob"])
+            case "subjects.linked":
+                self.links.append(data["blob"])
+            case "model.begun":
+                self.models[data["id"]] = Model(began=entry.time, **data)
+            case "model.amended":
+                model = self.models[data["model"]]
+                model.recipe.update(data.get("recipe", {}))
+                model.parents = sorted({*model.parents, *data.get("parents", [])})
+                model.gap = data.get("gap", model.gap)
+            case "model.published":
+                self._publish(self.models[data["model"]], data["weights"])
+            case "model.ended":
+                self._end(self.models[data["model"]], data["state"])
+            case "files.set":
+                model = self.models[data["model"]]
+                merged = model.files | data["files"]
+                model.files = {role: digest for role, digest in merged.items() if digest}
+            case "run.begun":
+                self.runs[data["id"]] = Run(**data)
+                self.models[data["model"]].runs.append(data["id"])
+            case "run.visited":
+                run = self.runs[data.pop("run")]
+                run.visits.append(Visits(**data))
+            case "run.amended":
+                vars(self.runs[data.pop("run")]).update(data)
+            case "weights.sighted":
+                self.sightings.append(Sighting(**data))
+            case "artifact.added":
+                self.artifacts[data["id"]] = Artifact(**data)
+            case "artifact.purged":
+                self.artifacts[data["artifact"]].purged = True
+            case "request.received":
+                self.requests[data["id"]] = RequestRecord(received=entry.time, **data)
+            case "request.reopened":
+                self.requests[data["request"]].pending = True
+            case "request.served":
+                self.requests[data["request"]].services.append(data["service"])
+            case "request.closed":
+                request = self.requests[data.pop("request")]
+                request.pending, request.receipted = False, len(request.services)
+                request.receipts.append(data)
+            case "request.cancelled":
+                self.requests[data["request"]].cancelled = True
+            case "samples.readmitted":
+                self.readmissions.append(Readmission(**data))
+            case "blob.shredded":
+                self.shredded.add(data["blob"])
+            case _:
+                self.others.append(entry)
+        self.sequence, self.hash = entry.sequence, entry.hash
+
+    def _publish(self, model: Model, weights: str) -> None:
+        # Rebuilding an earlier fit for a request must not make it the current model again.
+        before = self.models[model.replaces] if model.replaces else None
+        rivals = [
+            other
+            for other in self.models.values()
+            if other.name == model.name and other.state == "current" and other is not before
+        ]
+        stays_earlier = model.state == "draft" and before and (rivals or before.state == "earlier")
+        while before:
+            if before.live:
+                before.replaced_by = model.id
+                self._end(before, "replaced")
+            before = self.models[before.replaces] if before.replaces else None
+        model.weights = weights
+        model.state = "earlier" if stays_earlier else "current"
+        for rival in rivals:
+            if rival.state == "current" and not stays_earlier:
+                rival.state = "earlier"
+
+    @staticmethod
+    def _end(model: Model, state: ModelState) -> None:
+        model.state, model.files = state, {}

@@ -1,0 +1,122 @@
+"""Verdicts: which models saw a sample or a subject, and how."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.lineage import Lineage
+from lightning_unlearn.store.numbers import Numbers, contains
+from lightning_unlearn.store.records import Model
+from lightning_unlearn.store.registry import UNKNOWN, Registry
+
+Verdict = Literal["trained", "validated", "inherited", "clean", "unknown"]
+
+_BY_GRAVITY: tuple[Verdict, ...] = ("clean", "unknown", "validated", "inherited", "trained")
+_CLEAN, _UNKNOWN, _VALIDATED, _INHERITED, _TRAINED = range(5)
+_NOWHERE = -1
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How one id, or some of one subject's samples, reached one model.
+
+    ``shard`` and ``slice`` count from 0. ``forgotten`` means that an approximate method has treated
+    the samples; the verdict stays, since only retraining removes them.
+    """
+
+    model: str
+    verdict: Verdict
+    shard: int | None = None
+    slice: int | None = None
+    id: str | None = None
+    subject: str | None = None
+    samples: int = 1
+    forgotten: bool = False
+    weights: str | None = None
+    reason: str | None = None
+
+
+class Tracer:
+    def __init__(self, journal: Journal, registry: Registry, lineage: Lineage) -> None:
+        self._journal, self._registry, self._lineage = journal, registry, lineage
+
+    def trace(self, ids: list[str], subjects: list[str]) -> list[Exposure]:
+        named = self._registry.numbers("sample", ids)
+        owned, owners = self._registry.samples_of(self._registry.numbers("subject", subjects))
+        bounds = np.searchsorted(owners, np.arange(len(subjects) + 1))
+        exposures = []
+        for model in self._lineage.live():
+            describe = self._describer(model)
+            rows = self._findings(model, named).tolist()
+            exposures += [describe(row, id=text) for text, row in zip(ids, rows, strict=True)]
+            findings = self._findings(model, owned)
+            for subject, start, end in zip(subjects, bounds, bounds[1:], strict=False):
+                own = findings[start:end]
+                if not len(own):
+                    exposures.append(describe(None, subject=subject, samples=0))
+                    continue
+                if own[:, 0].any():
+                    own = own[own[:, 0] != _CLEAN]
+                groups, counts = np.unique(own, axis=0, return_counts=True)
+                for row, count in zip(groups.tolist(), counts.tolist(), strict=True):
+                    exposures.append(describe(row, subject=subject, samples=count))
+        return exposures
+
+    def _findings(self, model: Model, samples: Numbers) -> Numbers:
+        """A row a sample: gravity, shard, slice, whether it is forgotten, whether it is known."""
+        lineage = self._lineage
+        gravity = np.full(len(samples), _UNKNOWN if lineage.gap(model) else _CLEAN)
+        gravity[samples == UNKNOWN] = _UNKNOWN
+        place = np.full((len(samples), 2), _NOWHERE)
+        forgotten = contains(self._journal.set(model.forgotten), samples)
+
+        def raise_to(level: int, where: np.ndarray) -> None:
+            gravity[where] = np.maximum(gravity[where], level)
+
+        for parent in lineage.parents(model):
+            theirs = self._findings(parent, samples)
+            raise_to(_INHERITED, theirs[:, 0] >= _VALIDATED)
+            raise_to(_UNKNOWN, theirs[:, 0] == _UNKNOWN)
+        for run in reversed(lineage.runs(model)):
+            raise_to(_TRAINED, contains(lineage.used(run), samples))
+            raise_to(_VALIDATED, contains(lineage.used(run, "validate"), samples))
+            if not run.finished:
+                raise_to(_UNKNOWN, contains(lineage.members(run), samples))
+                raise_to(_UNKNOWN, contains(lineage.members(run, "validate"), samples))
+            if run.slice is not None:
+                place[contains(lineage.members(run), samples)] = (run.shard, run.slice)
+        return np.column_stack([gravity, place, forgotten, samples != UNKNOWN])
+
+    def _describer(self, model: Model) -> "_Describer":
+        gap = self._lineage.gap(model) or "a fit that was given it did not finish"
+        return _Describer(model, gap)
+
+
+@dataclass
+class _Describer:
+    model: Model
+    gap: str
+
+    def __call__(
+        self,
+        row: list[int] | None,
+        id: str | None = None,
+        subject: str | None = None,
+        samples: int = 1,
+    ) -> Exposure:
+        gravity, shard, slice_, forgotten, known = row or (_UNKNOWN, _NOWHERE, _NOWHERE, 0, 0)
+        reason = self.gap if known else "the store has never seen it; check the spelling"
+        return Exposure(
+            model=self.model.label,
+            verdict=_BY_GRAVITY[gravity],
+            shard=None if shard == _NOWHERE else shard,
+            slice=None if slice_ == _NOWHERE else slice_,
+            id=id,
+            subject=subject,
+            samples=samples,
+            forgotten=bool(forgotten),
+            weights=self.model.weights,
+            reason=reason if gravity == _UNKNOWN else None,
+        )
