@@ -4,9 +4,20 @@ The names below load on first use, so that checking a signature does not import 
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-_HOMES: dict[str, str] = {}
+if TYPE_CHECKING:
+    from lightning_unlearn.audit.forging import Forgery, forge
+
+_HOMES = {
+    "Forgery": "forging",
+    "forge": "forging",
+}
+
+__all__ = [
+    "Forgery",
+    "forge",
+]
 
 
 def __getattr__(name: str) -> Any:
