@@ -1,0 +1,67 @@
+"""Canonical JSON (RFC 8785) with an Ed25519 signature."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import rfc8785
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from lightning_unlearn.requests.keys import signer_of
+
+_LARGEST_EXACT = 2**53 - 1
+
+
+def seal(fields: Mapping[str, Any], key: Ed25519PrivateKey) -> bytes:
+    """A document of these fields, its ``signer``, and a ``signature`` of all the rest."""
+    document = {**_portable(fields), "signer": signer_of(key.public_key())}
+    return rfc8785.dumps({**document, "signature": key.sign(rfc8785.dumps(document)).hex()})
+
+
+def is_signed(document: Mapping[str, Any]) -> bool:
+    """Whether the document is unchanged since its own ``signer`` signed it."""
+    fields = dict(document)
+    try:
+        signature = bytes.fromhex(fields.pop("signature"))
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(fields["signer"][len("ed25519:") :]))
+        key.verify(signature, rfc8785.dumps(fields))
+    except (InvalidSignature, KeyError, TypeError, ValueError, RecursionError):
+        return False
+    return fields["signer"] == signer_of(key)
+
+
+def parse(text: str | bytes) -> Any:
+    """JSON that every reader understands alike. Raises ``ValueError`` for any other."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_not_json)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        # A person would read the first, and a program would check the last.
+        if name in members:
+            raise ValueError(f"the field {name!r} stands twice")
+        members[name] = value
+    return members
+
+
+def _not_json(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _portable(value: Any) -> Any:
+    """Turn what canonical JSON cannot hold into text: NaN, infinities and very large numbers."""
+    if isinstance(value, Mapping):
+        return {str(name): _portable(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int | float) and (abs(value) > _LARGEST_EXACT or math.isnan(value)):
+        return str(value)
+    return value
