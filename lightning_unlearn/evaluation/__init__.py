@@ -1,0 +1,22 @@
+"""Did it forget? Metrics and attacks on given models, judged against retraining."""
+
+from lightning_unlearn.evaluation.comparing import evaluate
+from lightning_unlearn.evaluation.measurements import Measurement, Value
+from lightning_unlearn.evaluation.measuring import uis
+from lightning_unlearn.evaluation.relearning import Relearning
+from lightning_unlearn.evaluation.results import Evaluation
+from lightning_unlearn.evaluation.scores import Performance, SampleScores, ScoringTask
+from lightning_unlearn.evaluation.verdict import Verdict
+
+__all__ = [
+    "Evaluation",
+    "Measurement",
+    "Performance",
+    "Relearning",
+    "SampleScores",
+    "ScoringTask",
+    "Value",
+    "Verdict",
+    "evaluate",
+    "uis",
+]

@@ -1,0 +1,135 @@
+"""Sets of samples as streams of batches, and the rows inside a batch."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.functional.batches import map_fields
+
+BATCH_SIZE = 256
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def as_batches(name: str, data: Any) -> Iterable[Any]:
+    """A loader or other iterable of batches as it is; a dataset or ``(x, y)`` in batches."""
+    if isinstance(data, tuple) and data and all(isinstance(part, Tensor) for part in data):
+        if len({part.shape[:1] for part in data}) > 1 or data[0].ndim == 0:
+            shapes = ", ".join(str(tuple(part.shape)) for part in data)
+            raise UnlearnError(
+                f"The tensors in {name}= have the shapes {shapes}. Each needs a row a sample."
+            )
+        data = TensorDataset(*data)
+    if isinstance(data, Tensor) and data.ndim:
+        return data.split(BATCH_SIZE) if len(data) else ()
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=BATCH_SIZE)
+    is_id_list = isinstance(data, list | tuple) and any(isinstance(x, int | str) for x in data)
+    if is_id_list or isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        raise UnlearnError(
+            f"{name}= is a {type(data).__name__} that holds no batches. Pass the samples "
+            "themselves: a DataLoader, a dataset, a list of batches or a tuple of tensors."
+        )
+    return data
+
+
+def dropped_rows(data: Iterable[Any]) -> int:
+    """How many samples a loader with ``drop_last`` never yields."""
+    if not (isinstance(data, DataLoader) and data.drop_last and data.batch_size):
+        return 0
+    try:
+        return len(data.sampler) % data.batch_size  # type: ignore[arg-type]
+    except TypeError:
+        return 0
+
+
+def dataset_rows(data: Iterable[Any]) -> set[tuple[int, int]]:
+    """Which rows of which dataset a loader reads, where its sampler makes that plain."""
+    if not isinstance(data, DataLoader) or data.batch_size is None:
+        return set()
+    dataset, sampler = data.dataset, data.sampler
+    if isinstance(sampler, SubsetRandomSampler):
+        rows = [int(row) for row in sampler.indices]
+    elif isinstance(sampler, SequentialSampler | RandomSampler):
+        rows = list(range(len(sampler.data_source)))
+    else:
+        return set()
+    while isinstance(dataset, Subset):
+        rows = np.asarray(dataset.indices)[rows].tolist()
+        dataset = dataset.dataset
+    return {(id(dataset), row) for row in rows}
+
+
+def target_of(batch: Any) -> Any:
+    """The second item of a tuple, or the field of a mapping that has a label's usual name."""
+    if isinstance(batch, Mapping):
+        return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
+    return batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+
+def row_digests(batch: Any, size: int) -> list[bytes]:
+    """A hash of each row's content, or nothing if the batch does not split into rows."""
+    columns: list[Any] = []
+
+    def gather(value: Any) -> None:
+        if not _is_column(value):
+            # Sorted, so that the order of a mapping's fields does not matter.
+            ordered = isinstance(value, Mapping) and [value[key] for key in sorted(value, key=str)]
+            map_fields(ordered or value, gather)
+        elif len(value) == size:
+            columns.append(_cells(value))
+
+    gather(batch)
+    digests = []
+    for row in zip(*columns, strict=True):
+        digest = hashlib.sha256()
+        for cell in row:
+            digest.update(cell)
+        digests.append(digest.digest()[:16])
+    return digests
+
+
+def prepared(model: nn.Module, batch: Any) -> Any:
+    """A copy of the batch on the model's device, after the module's own transfer hooks."""
+    tensors = chain(model.parameters(), model.buffers())
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    # An ensemble has no hooks of its own, but its members do.
+    owner: Any = next((m for m in model.modules() if hasattr(m, "on_after_batch_transfer")), None)
+    if owner is None:
+        return _map_tensors(batch, lambda tensor: tensor.to(device, copy=True))
+    batch = owner.on_before_batch_transfer(_map_tensors(batch, torch.clone), 0)
+    return owner.on_after_batch_transfer(owner.transfer_batch_to_device(batch, device, 0), 0)
+
+
+def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    return map_fields(value, lambda field: _map_tensors(field, function))
+
+
+def _is_column(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list | tuple) and all(isinstance(x, str | int | float) for x in value)
+
+
+def _cells(column: Any) -> Any:
+    if not isinstance(column, Tensor):
+        cells = column.tolist() if isinstance(column, np.ndarray) else column
+        return [repr(cell).encode() for cell in cells]
+    flat = column.detach().cpu().to_dense().flatten().contiguous()
+    return flat.view(torch.uint8).reshape(len(column), flat.nbytes // max(len(column), 1)).numpy()

@@ -1,0 +1,179 @@
+"""``evaluate``: checks its input, scores the sets, and hands the scores on."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain, combinations
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.evaluation.batches import as_batches, dataset_rows, dropped_rows
+from lightning_unlearn.evaluation.collecting import SetScores, collect, empty_set
+from lightning_unlearn.evaluation.estimates import Bootstrap
+from lightning_unlearn.evaluation.isolation import in_eval_mode, own_randomness
+from lightning_unlearn.evaluation.measurements import Table
+from lightning_unlearn.evaluation.measuring import Measurer
+from lightning_unlearn.evaluation.models import Models
+from lightning_unlearn.evaluation.readings import DESCRIPTIONS, Kind, Reading, scorer_for
+from lightning_unlearn.evaluation.relearning import Relearning, RelearningRun, relearn
+from lightning_unlearn.evaluation.results import Evaluation
+from lightning_unlearn.evaluation.verdict import judge
+
+
+def evaluate(
+    model: nn.Module,
+    *,
+    forget: Any,
+    retain: Any,
+    test: Any,
+    original: nn.Module | None = None,
+    retrained: nn.Module | Iterable[nn.Module] | None = None,
+    task: Any = None,
+    unseen: Any = None,
+    relearning: Relearning | bool = False,
+    metrics: Mapping[str, Metric] | None = None,
+    kind: Kind | None = None,
+    whole_classes: bool | None = None,
+    allow_overlap: bool = False,
+    level: float = 0.05,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Evaluation:
+    """Measure how near ``model`` is to one that never saw ``forget``.
+
+    Each set is read once. The models, the loaders and the random state are left as they were.
+
+    Args:
+        model: The model after unlearning.
+        forget: The erased samples: a loader, a dataset, batches or a tuple of tensors.
+        retain: Training samples that were kept. A part of them is enough.
+        test: Samples that no model was trained on.
+        original: The model before unlearning.
+        retrained: One or more models trained without ``forget``, each with a seed of its own.
+        task: An object with ``loss`` and ``predict``, or with ``score``.
+        unseen: Samples like ``forget`` that were never trained on. By default, ``test``.
+        relearning: ``True`` or a ``Relearning``, to run that attack.
+        metrics: More TorchMetrics, by name, to compute for every set and model.
+        kind: How to read the outputs. By default it is told from the first batches.
+        whole_classes: Whether UIS is for whole classes. By default, if ``retain`` has none of them.
+        allow_overlap: Go on when the same sample is in two sets.
+        level: How often an honest retraining may be flagged. Intervals cover ``1 - level``.
+        resamples: The number of bootstrap resamples.
+        seed: For the bootstrap, the relearning attack and any randomness in the loaders.
+    """
+    _check_settings(level, resamples, seed, metrics or {}, relearning)
+    models = Models.of(model, original, retrained)
+    given = {"forget": forget, "retain": retain, "test": test}
+    given |= {} if unseen is None else {"unseen": unseen}
+    loaders = {name: as_batches(name, data) for name, data in given.items()}
+    attack = Relearning() if relearning is True else relearning or None
+    if attack and attack.data is not None:
+        loaders["relearning"] = as_batches("Relearning.data", attack.data)
+    notes = [
+        f"The {name} loader drops its last {counted(dropped, 'sample')} (drop_last=True)."
+        for name, loader in loaders.items()
+        if (dropped := dropped_rows(loader))
+    ]
+    if not allow_overlap:
+        _overlaps({name: dataset_rows(loader) for name, loader in loaders.items()}, allowed=False)
+
+    with own_randomness(seed, loaders.values()), in_eval_mode(models.modules):
+        firsts, streams = {}, {}
+        for name, loader in loaders.items():
+            firsts[name], streams[name] = _peek(name, loader)
+        with torch.no_grad():
+            scorer = scorer_for(task, kind, model, [firsts[name] for name in given])
+        if isinstance(scorer, Reading):
+            notes.insert(0, DESCRIPTIONS[scorer.kind])
+        if attack:
+            # The attack scores the forget set again and again, in the same order.
+            streams["forget"] = held = list(streams["forget"])
+            source = "retain" if attack.data is None else "relearning"
+            read: list[Any] = []
+            lessons = attack.first_samples(_recorded(streams[source], read))
+            streams[source] = chain(read, streams[source])
+        sets = {name: collect(name, streams[name], models, scorer, metrics) for name in given}
+        rows = {name: set(scores.digests) for name, scores in sets.items()}
+        notes += _overlaps(rows, allowed=allow_overlap)
+        run: RelearningRun | str = "It was not asked for: pass relearning=True."
+        if attack:
+            try:
+                run = relearn(attack, lessons, held, sets["forget"], models, scorer, seed)
+            except (UnlearnError, RuntimeError) as error:
+                run = f"The attack failed. {error}"
+    table = Table(models, level)
+    return _assemble(sets, run, whole_classes, table, Bootstrap(resamples, seed), notes)
+
+
+def _assemble(
+    sets: Mapping[str, SetScores],
+    run: RelearningRun | str,
+    whole_classes: bool | None,
+    table: Table,
+    bootstrap: Bootstrap,
+    notes: list[str],
+) -> Evaluation:
+    measurer = Measurer({"unseen": sets["test"], **sets}, table, bootstrap, notes)
+    measurer.performance()
+    measurer.impact(whole_classes)
+    measurer.divergence()
+    measurer.membership()
+    memorization = measurer.memorization()
+    measurer.relearning(run)
+    models = table.models
+    return Evaluation(
+        verdict=judge(table, measurer.metric, len(sets["forget"])),
+        measurements=table.measurements,
+        weights={role: [models.hashes[row] for row in models.rows(role)] for role in models.roles},
+        samples={name: len(scores) for name, scores in sets.items()},
+        metric=measurer.metric,
+        notes=notes,
+        charts=measurer.charts,
+        memorization=memorization,
+    )
+
+
+def _check_settings(level: Any, resamples: Any, seed: Any, metrics: Any, relearning: Any) -> None:
+    if not isinstance(level, float) or not 0 < level < 0.5:
+        raise UnlearnError(f"level={level!r} must lie between 0 and 0.5. The usual one is 0.05.")
+    if not isinstance(resamples, int) or resamples < 100:
+        raise UnlearnError(f"resamples={resamples!r} must be a whole number of at least 100.")
+    if not isinstance(seed, int) or seed < 0:
+        raise UnlearnError(f"seed={seed!r} must be a whole number of at least 0.")
+    if not isinstance(relearning, Relearning | bool | None):
+        raise UnlearnError(
+            f"relearning= is a {type(relearning).__name__}. Pass True, or Relearning(data)."
+        )
+    if not hasattr(metrics, "items") or not all(isinstance(m, Metric) for m in metrics.values()):
+        raise UnlearnError("metrics= must map names to TorchMetrics, as in {'f1': F1Score(...)}.")
+
+
+def _peek(name: str, loader: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    batches = iter(loader)
+    for first in batches:
+        return first, chain([first], batches)
+    raise empty_set(name)
+
+
+def _recorded(batches: Iterable[Any], into: list[Any]) -> Iterable[Any]:
+    for batch in batches:
+        into.append(batch)
+        yield batch
+
+
+def _overlaps(rows: Mapping[str, set[Any]], *, allowed: bool) -> list[str]:
+    """Refuse sets that share samples, or describe them where that is allowed."""
+    notes = []
+    for one, other in combinations(rows, 2):
+        if {one, other} == {"test", "unseen"} or (other == "relearning" and one != "forget"):
+            continue
+        if shared := len(rows[one] & rows[other]):
+            notes.append(f"The {one} and {other} sets overlap in {counted(shared, 'sample')}.")
+    if notes and not allowed:
+        raise UnlearnError(
+            f"{' '.join(notes)} That blurs every comparison. Put each sample in one set only, "
+            "or pass allow_overlap=True if the data really has identical rows."
+        )
+    return notes

@@ -1,0 +1,74 @@
+"""Running models and loaders without leaving a trace in them, or in the random state."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@contextmanager
+def own_randomness(seed: int, loaders: Iterable[Any] = ()) -> Iterator[None]:
+    """Seed the global generators, and afterwards restore them and the loaders' own."""
+    holders = [x for loader in loaders for x in (loader, getattr(loader, "sampler", None))]
+    generators = [getattr(holder, "generator", None) for holder in holders]
+    states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=devices):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextmanager
+def in_eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Switch to evaluation, and afterwards restore every submodule's mode and buffers."""
+    models = list(models)
+    modules = [module for model in models for module in model.modules()]
+    modes = [module.training for module in modules]
+    # Observers and counters change their buffers even in evaluation mode.
+    buffers = [
+        (module, name, buffer)
+        for module in dict.fromkeys(modules)
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.clone())
+        for model in models:
+            model.eval()
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+
+
+@contextmanager
+def on_copied_weights(model: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """Point the trainable parameters at copies for a while, and yield them.
+
+    ``deepcopy`` would fail on locks, and send gradients to the original through closures.
+    """
+    floats = [weight for weight in model.parameters() if weight.is_floating_point()]
+    weights = [weight for weight in floats if weight.requires_grad] or floats
+    saved = [(weight.data, weight.grad, weight.requires_grad) for weight in weights]
+    try:
+        for weight in weights:
+            weight.data, weight.grad, weight.requires_grad = weight.data.clone(), None, True
+        yield weights
+    finally:
+        for weight, before in zip(weights, saved, strict=True):
+            weight.data, weight.grad, weight.requires_grad = before

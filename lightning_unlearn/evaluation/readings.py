@@ -1,0 +1,203 @@
+"""Scores for tasks that only have ``loss`` and ``predict``, read from outputs and targets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.functional.classification import multiclass_accuracy
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.batches import prepared, target_of
+from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores, ScoringTask
+from lightning_unlearn.functional.batches import count_rows, pick_rows
+from lightning_unlearn.training.tasks import ModuleTask, Task
+
+Kind = Literal["classes", "binary", "values", "loss"]
+
+DESCRIPTIONS = {
+    "classes": "Outputs were read as scores for classes; the loss is the cross-entropy.",
+    "binary": "Outputs were read as scores for yes-or-no labels; the loss is the cross-entropy.",
+    "values": "Outputs were read as predicted values; the loss is the squared error.",
+    "loss": "Each sample was scored by the task's own loss.",
+}
+_LEAST_LOG_PROB = -1e4
+_LEAST_PROB = torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A way to turn a task's outputs into per-sample scores."""
+
+    task: Task
+    kind: Kind
+    probabilities: bool = False
+
+    def score(self, model: Any, batch: Any) -> SampleScores:
+        if self.kind == "loss":
+            rows = (pick_rows(batch, [row]) for row in range(count_rows(batch)))
+            losses = [self.task.loss(model, row).mean() for row in rows]
+            return SampleScores(torch.stack(losses), likelihood=False)
+        outputs, target = _outputs(self.task, model, batch), target_of(batch)
+        if outputs is None or not isinstance(target, Tensor):
+            raise self._misfit(f"the target is a {type(target).__name__} or the output no tensor")
+        outputs, target = outputs.cpu().double(), target.cpu()
+        if self.kind == "classes":
+            return self._classes(outputs, target)
+        if len(outputs) != len(target) or outputs.numel() != target.numel():
+            raise self._misfit(_shapes(outputs, target))
+        read = self._binary if self.kind == "binary" else _values
+        return read(outputs.reshape(len(target), -1), target.reshape(len(target), -1))
+
+    def _classes(self, outputs: Tensor, target: Tensor) -> SampleScores:
+        if outputs.ndim == 2 and target.shape == outputs.shape:
+            target = target.argmax(1)
+        if outputs.ndim != 2 or outputs.shape[1] < 2 or target.numel() != len(outputs):
+            raise self._misfit(_shapes(outputs, target))
+        labels, width = target.flatten().long(), outputs.shape[1]
+        if (stray := labels[(labels < 0) | (labels >= width)]).numel():
+            raise self._misfit(f"the label {int(stray[0])} is not among the {width} outputs")
+        logits = outputs.clamp_min(_LEAST_PROB).log() if self.probabilities else outputs
+        logits = torch.where(logits == -torch.inf, _LEAST_LOG_PROB, logits)
+        prediction = logits.argmax(1)
+        correct = multiclass_accuracy(
+            prediction[:, None], labels[:, None], width, "micro", 1, "samplewise", None, False
+        )
+        return SampleScores(
+            loss=_softplus(-_log_odds(logits, labels)),
+            performance=correct,
+            classes=labels,
+            attacks={"confidence": _log_odds(logits, prediction)},
+            log_probs=logits.log_softmax(1),
+            prediction=logits.softmax(1),
+            target=labels,
+        )
+
+    def _binary(self, outputs: Tensor, target: Tensor) -> SampleScores:
+        if not _is_zero_or_one(target):
+            raise self._misfit("a target is neither 0 nor 1")
+        logits = outputs.logit(eps=1e-12) if self.probabilities else outputs
+        labels = target.long()
+        return SampleScores(
+            loss=_softplus(-logits * (2 * labels - 1)).mean(1),
+            performance=((logits > 0) == labels).double().mean(1),
+            classes=labels[:, 0] if labels.shape[1] == 1 else None,
+            attacks={"confidence": logits.abs().mean(1)},
+            log_probs=torch.stack([F.logsigmoid(-logits), F.logsigmoid(logits)], -1),
+            prediction=logits.sigmoid().squeeze(1),
+            target=labels.squeeze(1),
+        )
+
+    def _misfit(self, cause: str) -> UnlearnError:
+        return UnlearnError(
+            f"A batch cannot be read as kind={self.kind!r}: {cause}. Pass kind= (one of "
+            f"{', '.join(get_args(Kind))}), or task= with score(model, batch)."
+        )
+
+
+def scorer_for(
+    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any]
+) -> ScoringTask:
+    """The task itself if it scores samples, else the reading that fits these first batches."""
+    if kind is not None and kind not in get_args(Kind):
+        raise UnlearnError(f"kind={kind!r} is unknown. Use one of {', '.join(get_args(Kind))}.")
+    if isinstance(task, ScoringTask):
+        return task
+    if task is not None and not isinstance(task, Task):
+        raise UnlearnError(
+            f"task={task!r} is not a task. Pass an object with loss(model, batch) and "
+            "predict(model, batch), or with score(model, batch)."
+        )
+    task = task or ModuleTask()
+    batches = [prepared(model, batch) for batch in batches]
+    targets = [target_of(batch) for batch in batches]
+    if kind == "loss" or not all(isinstance(target, Tensor) for target in targets):
+        return Reading(task, kind or "loss")
+    try:
+        outputs = [_outputs(task, model, batch) for batch in batches]
+    except NotImplementedError:  # A LightningModule need not have a forward.
+        return Reading(task, "loss")
+    tensors = [output for output in outputs if output is not None]
+    kinds = set(map(_kind_of, tensors, targets)) if len(tensors) == len(outputs) else {"loss"}
+    # One batch of regression targets may hold only 0 and 1 by chance, so the widest kind wins.
+    order: tuple[Kind, ...] = ("loss", "values", "binary", "classes")
+    chosen: Kind = kind or next(candidate for candidate in order if candidate in kinds)
+    reading = Reading(task, chosen, all(_are_probabilities(x, chosen) for x in tensors))
+    if kind is None and _is_doubtful(chosen, tensors, targets):
+        return _confirmed(reading, model, batches[0])
+    return reading
+
+
+def _kind_of(outputs: Tensor, target: Tensor) -> Kind:
+    if outputs.ndim == 2 and outputs.shape[1] > 1:
+        if target.numel() == len(outputs) and not target.is_floating_point():
+            return "classes"
+        if target.shape == outputs.shape and _are_probabilities(target, "classes"):
+            return "classes"
+    if outputs.numel() != target.numel() or len(outputs) != len(target):
+        return "loss"
+    return "binary" if _is_zero_or_one(target) else "values"
+
+
+def _is_doubtful(kind: Kind, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+    """Far more outputs than labels: these may be an embedding or a reconstruction."""
+    if kind != "classes" or targets[0].shape == outputs[0].shape:
+        return False
+    return outputs[0].shape[1] > 4 * (1 + max(int(target.max()) for target in targets))
+
+
+def _confirmed(reading: Reading, model: nn.Module, batch: Any) -> Reading:
+    try:
+        own = float(reading.task.loss(model, batch))
+    except UnlearnError:
+        return reading
+    read = float(reading.score(model, batch).loss.mean())
+    return reading if abs(own - read) <= 1e-3 + 0.01 * read else Reading(reading.task, "loss")
+
+
+def _outputs(task: Task, model: Any, batch: Any) -> Tensor | None:
+    outputs = task.predict(model, batch)
+    if isinstance(outputs, Mapping):
+        outputs = outputs.get("logits")
+    elif isinstance(outputs, list | tuple) and outputs:
+        outputs = outputs[0]
+    return torch.atleast_1d(outputs) if isinstance(outputs, Tensor) else None
+
+
+def _values(outputs: Tensor, target: Tensor) -> SampleScores:
+    error = outputs - target
+    return SampleScores(
+        loss=error.square().mean(1),
+        performance=error.abs().mean(1),
+        metric=ABSOLUTE_ERROR,
+        prediction=outputs.squeeze(1),
+        target=target.squeeze(1),
+        likelihood=False,
+    )
+
+
+def _log_odds(logits: Tensor, labels: Tensor) -> Tensor:
+    """log p/(1-p) of each row's label. Unlike p, it does not round to 1 for memorised rows."""
+    own = logits.gather(1, labels[:, None])[:, 0]
+    return own - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+
+
+def _softplus(values: Tensor) -> Tensor:
+    return -F.logsigmoid(-values)
+
+
+def _is_zero_or_one(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
+
+
+def _are_probabilities(values: Tensor, kind: Kind) -> bool:
+    within = bool(((values >= 0) & (values <= 1)).all())
+    if kind != "classes":
+        return within
+    return within and bool(((values.double().sum(-1) - 1).abs() < 0.01).all())
+
+
+def _shapes(outputs: Tensor, target: Tensor) -> str:
+    return f"the outputs have the shape {tuple(outputs.shape)}, the target {tuple(target.shape)}"

@@ -1,0 +1,112 @@
+"""The relearning attack: does a little fine-tuning on other data bring the forget set back?"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.batches import prepared
+from lightning_unlearn.evaluation.collecting import SetScores, collect
+from lightning_unlearn.evaluation.isolation import on_copied_weights, own_randomness
+from lightning_unlearn.evaluation.models import ORIGINAL, Models
+from lightning_unlearn.evaluation.scores import ScoringTask
+from lightning_unlearn.functional.batches import count_rows, pick_rows
+
+_CHECKPOINTS = 5
+
+
+@dataclass(frozen=True)
+class Relearning:
+    """Fine-tune a copy of the weights with Adam, and measure the forget set on the way."""
+
+    data: Any = None
+    """Unrelated or retained samples. By default, the first of ``retain``."""
+    samples: int = 256
+    steps: int = 50
+    lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "steps", "lr"):
+            value = getattr(self, name)
+            if not isinstance(value, float | int if name == "lr" else int) or not value > 0:
+                raise UnlearnError(f"Relearning({name}={value!r}) must be a number above 0.")
+
+    def first_samples(self, batches: Iterable[Any]) -> list[Any]:
+        taken, wanted = [], self.samples
+        for batch in batches:
+            size = count_rows(batch)
+            taken.append(batch if size <= wanted else pick_rows(batch, range(wanted)))
+            wanted -= size
+            if wanted <= 0:
+                break
+        return taken
+
+
+@dataclass(frozen=True)
+class RelearningRun:
+    steps: Sequence[int]
+    curves: np.ndarray
+    """Performance (else loss) on the forget set: a row a model, a column a checkpoint."""
+    at_peak: np.ndarray
+    """Each sample's value at its model's best checkpoint. The original's rows are NaN."""
+
+
+def relearn(
+    attack: Relearning,
+    data: Sequence[Any],
+    forget: Sequence[Any],
+    before: SetScores,
+    models: Models,
+    scorer: ScoringTask,
+    seed: int,
+) -> RelearningRun:
+    """Attack every model but the original, each with the same batches and random numbers."""
+    steps = np.unique(np.linspace(0, attack.steps, _CHECKPOINTS + 1).round().astype(int)).tolist()
+    start = _values(before)
+    history = np.full((len(start), len(steps), len(before)), np.nan)
+    for row, (model, role) in enumerate(zip(models.modules, models.roles, strict=True)):
+        if role == ORIGINAL:
+            continue
+        alone = Models([model], [f"fine-tuned {role}"], [models.hashes[row]])
+        history[row, 0] = start[row]
+        with ExitStack() as stack:
+            stack.enter_context(own_randomness(seed))
+            stack.enter_context(torch.enable_grad())
+            optimizer = torch.optim.Adam(stack.enter_context(on_copied_weights(model)), attack.lr)
+            for step, batch in zip(range(1, attack.steps + 1), cycle(data)):
+                _descend(optimizer, _loss(scorer, model, prepared(model, batch)))
+                if step in steps:
+                    scores = collect("forget", forget, alone, scorer)
+                    history[row, steps.index(step)] = _values(scores)[0]
+    curves = np.average(history, axis=2, weights=before.weight)
+    better = 1 if before.metric and before.metric.higher_is_better else -1
+    peaks = (better * curves).argmax(1)
+    return RelearningRun(steps, curves, history[np.arange(len(history)), peaks])
+
+
+def _values(scores: SetScores) -> np.ndarray:
+    return scores.loss if scores.performance is None else scores.performance
+
+
+def _loss(scorer: Any, model: nn.Module, batch: Any) -> Tensor:
+    # A task's own score may generate text, which is slow and has no gradient.
+    if hasattr(scorer, "loss"):
+        return scorer.loss(model, batch)
+    return scorer.score(model, batch).loss.mean()
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    if not loss.requires_grad:
+        raise UnlearnError("The model's loss has no gradient, so it cannot be fine-tuned.")
+    weights = optimizer.param_groups[0]["params"]
+    for weight, gradient in zip(
+        weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True
+    ):
+        weight.grad = gradient
+    optimizer.step()

@@ -1,0 +1,63 @@
+"""What ``evaluate`` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_unlearn.evaluation.measurements import Measurement
+from lightning_unlearn.evaluation.scores import Performance
+from lightning_unlearn.evaluation.verdict import Verdict
+
+
+class Metrics(dict[str, float]):
+    """Values by name. Asking for one that could not be computed tells the reason."""
+
+    def __init__(self, values: Any = (), missing: Mapping[str, str] | None = None) -> None:
+        super().__init__(values)
+        self._missing = missing or {}
+
+    def __missing__(self, name: str) -> float:
+        if name in self._missing:
+            raise KeyError(f"{name} was not computed. {self._missing[name]}")
+        raise KeyError(f"{name} is not among the metrics: {', '.join(self)}")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation:
+    verdict: Verdict
+    measurements: Mapping[str, Measurement]
+    """Every metric for every model, with intervals, its direction and its reference."""
+    weights: Mapping[str, Sequence[str]]
+    """Hashes of the unlearned, original and retrained models."""
+    samples: Mapping[str, int]
+    metric: Performance
+    notes: Sequence[str]
+    charts: Mapping[str, Any] = field(default_factory=dict)
+    memorization: np.ndarray | None = None
+    """Each forget sample's memorisation by the original, in the order that they were read."""
+
+    @property
+    def metrics(self) -> Metrics:
+        """The unlearned model's values, and as ``<name>_gap`` their gaps to retraining."""
+        gaps = {f"{name}_gap": value for name, value in self._values("gap").items()}
+        gaps.pop("retraining_gap_gap", None)
+        return Metrics({**self._values("unlearned"), **gaps}, self.missing)
+
+    @property
+    def original(self) -> Metrics:
+        return self._values("original")
+
+    @property
+    def retrained(self) -> Metrics:
+        return self._values("retrained")
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """Why each absent metric could not be computed."""
+        return {name: each.missing for name, each in self.measurements.items() if each.missing}
+
+    def _values(self, column: str) -> Metrics:
+        cells = {name: getattr(each, column) for name, each in self.measurements.items()}
+        return Metrics({name: cell.value for name, cell in cells.items() if cell}, self.missing)
