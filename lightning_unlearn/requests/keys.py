@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -12,6 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from filelock import FileLock
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store.files import write_atomically
 from lightning_unlearn.store.id_files.delimited import decode
 
 KEY_VARIABLE = "LIGHTNING_UNLEARN_SIGNING_KEY"
@@ -116,11 +116,6 @@ def _create_key_pair(folder: Path) -> None:
             )
         key = Ed25519PrivateKey.generate()
         public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-        (folder / PUBLIC_KEY_FILE).write_bytes(public)
+        write_atomically(folder / PUBLIC_KEY_FILE, public)
         private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
-        descriptor, draft = tempfile.mkstemp(dir=folder)  # with mode 0600
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(private)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, folder / PRIVATE_KEY_FILE)
+        write_atomically(folder / PRIVATE_KEY_FILE, private, mode=0o600)

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.requests.keys import signing_key
 from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.requests.receipts import make_receipt
+from lightning_unlearn.requests.receipts import make_receipt, objects_on_disk
 from lightning_unlearn.requests.result import Service, Status, UnlearnResult
 from lightning_unlearn.requests.sweep import sweep
 from lightning_unlearn.store import Erased, Guarantee, Leftover, Model, Store
@@ -126,6 +127,9 @@ class LifeCycle:
             raise RuntimeError("A dry run records nothing.")
         store = self.store
         if not self._recorded:
+            # A key that cannot sign must stop the request before any work.
+            self._key = signing_key(store.path)
+            self._objects_before = objects_on_disk(store)
             with store.journal.transaction():
                 if self.request is None:
                     number = len(store.records.requests) + 1
@@ -240,13 +244,8 @@ class LifeCycle:
         store = self.store
         with store.journal.transaction():
             request = store.records.requests[self.record()]
-            receipt = make_receipt(
-                store,
-                request,
-                purged=result.purged,
-                leftovers=result.leftovers,
-                outstanding=result.outstanding,
-            )
+            deleted = self._objects_before - objects_on_disk(store)
+            receipt = make_receipt(store, request, result, deleted_objects=deleted, key=self._key)
             result.receipt = store.receipt_path(request.id, len(request.receipts) + 1)
             write_atomically(result.receipt, receipt)
             digest = hashlib.sha256(receipt).hexdigest()

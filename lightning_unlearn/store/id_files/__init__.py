@@ -1,7 +1,16 @@
 """Lists of ids as people save them: text, CSV, TSV, JSON, JSON Lines and xlsx."""
 
 from lightning_unlearn.store.id_files.reading import IdList, read_id_file
-from lightning_unlearn.store.id_files.spelling import suggest
+from lightning_unlearn.store.id_files.spelling import did_you_mean, known_in, respellings, suggest
 from lightning_unlearn.store.id_files.table import MAX_BYTES, MAX_ROWS
 
-__all__ = ["MAX_BYTES", "MAX_ROWS", "IdList", "read_id_file", "suggest"]
+__all__ = [
+    "MAX_BYTES",
+    "MAX_ROWS",
+    "IdList",
+    "did_you_mean",
+    "known_in",
+    "read_id_file",
+    "respellings",
+    "suggest",
+]

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 from lightning_unlearn.errors import UnlearnError, counted, some
 from lightning_unlearn.store.id_files.delimited import decode, read_delimited
+from lightning_unlearn.store.id_files.spelling import Known
 from lightning_unlearn.store.id_files.structured import read_json
 from lightning_unlearn.store.id_files.table import (
     HEAD_ROWS,
@@ -25,9 +26,6 @@ from lightning_unlearn.store.id_files.table import (
     trim,
 )
 from lightning_unlearn.store.id_files.workbook import read_workbook
-
-Known = Callable[[Sequence[str]], Collection[str]]
-"""Returns those of some ids that a store knows."""
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{\[]|\[[\s0-9.-]*(,|\]\s*\Z))')

@@ -7,21 +7,48 @@ an id may have had are generated and looked up.
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
-from itertools import islice, product
+from itertools import compress, islice, product
 
+from lightning_unlearn.store.ids import Kind, distinct_ids
+from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.store import Store
+
+Known = Callable[[Sequence[str]], Collection[str]]
+"""Returns those of some ids that a store holds."""
+
+_KINDS: tuple[Kind, Kind] = ("sample", "subject")
 _WIDEST_NUMBER = 20
 _THOROUGH = 100
 """Only this many ids of a list get every spelling tried; the others get the likeliest."""
 _MOST_CASINGS = 3**6
 
 
-def suggest(
-    unknown: Sequence[str], known: Callable[[Sequence[str]], Collection[str]]
-) -> dict[str, str]:
-    """For each unknown id that has one, a spelling that ``known`` accepts.
+def known_in(store: Store, kind: Kind) -> Known:
+    def known(values: Sequence[str]) -> list[str]:
+        ids = distinct_ids([value for value in values if value.strip()])
+        return list(compress(ids, store.registry.numbers(kind, ids) != UNKNOWN))
 
-    ``known`` returns those of its argument that the store holds.
-    """
+    return known
+
+
+def respellings(store: Store, kind: Kind, unknown: Sequence[str]) -> dict[str, str]:
+    """For each unknown id that has one, the spelling that the store holds."""
+    return suggest(unknown, known_in(store, kind)) if unknown else {}
+
+
+def did_you_mean(store: Store, ids: Sequence[str], subjects: Sequence[str] = ()) -> str:
+    """A question about those of some canonical ids that the store holds in another spelling."""
+    pairs = []
+    for kind, values in zip(_KINDS, (ids, subjects), strict=True):
+        unknown = list(compress(values, store.registry.numbers(kind, values) == UNKNOWN))
+        pairs += respellings(store, kind, unknown).items()
+    shown = ", ".join(f"{held!r} for {given!r}" for given, held in pairs[:5])
+    more = f", and {len(pairs) - 5:,} more like that" if len(pairs) > 5 else ""
+    return f"Did you mean {shown}{more}?" if pairs else ""
+
+
+def suggest(unknown: Sequence[str], known: Known) -> dict[str, str]:
+    """For each unknown id that has one, a spelling that ``known`` accepts."""
     first, rest = unknown[:_THOROUGH], unknown[_THOROUGH:]
     found = _look_up({value: list(_spellings(value)) for value in first}, known)
     # One spreadsheet mangles a whole column alike, so the first ids show which widths to try.
@@ -32,9 +59,7 @@ def suggest(
     return found
 
 
-def _look_up(
-    candidates: dict[str, list[str]], known: Callable[[Sequence[str]], Collection[str]]
-) -> dict[str, str]:
+def _look_up(candidates: dict[str, list[str]], known: Known) -> dict[str, str]:
     others = {value: [s for s in options if s != value] for value, options in candidates.items()}
     matches = set(known(list({s for options in others.values() for s in options})))
     best = {value: next((s for s in opts if s in matches), None) for value, opts in others.items()}
