@@ -1,1 +1,5 @@
 """Pure tensor maths."""
+
+from lightning_unlearn.functional.orthograd import orthograd_direction
+
+__all__ = ["orthograd_direction"]
