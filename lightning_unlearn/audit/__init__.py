@@ -7,16 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_unlearn.audit.checks import Check, Verification
     from lightning_unlearn.audit.forging import Forgery, forge
+    from lightning_unlearn.audit.verification import verify
 
 _HOMES = {
+    "Check": "checks",
     "Forgery": "forging",
+    "Verification": "checks",
     "forge": "forging",
+    "verify": "verification",
 }
 
 __all__ = [
+    "Check",
     "Forgery",
+    "Verification",
     "forge",
+    "verify",
 ]
 
 

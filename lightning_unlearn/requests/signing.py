@@ -1,5 +1,6 @@
 """Canonical JSON (RFC 8785) with an Ed25519 signature."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -15,8 +16,12 @@ _LARGEST_EXACT = 2**53 - 1
 
 
 def seal(fields: Mapping[str, Any], key: Ed25519PrivateKey) -> bytes:
-    """A document of these fields, its ``signer``, and a ``signature`` of all the rest."""
+    """A document of these fields, its ``signer``, and a ``signature`` of all the rest.
+
+    Its ``checksums`` prove nothing. They let a failed check say which field was changed.
+    """
     document = {**_portable(fields), "signer": signer_of(key.public_key())}
+    document["checksums"] = {name: _checksum(value) for name, value in document.items()}
     return rfc8785.dumps({**document, "signature": key.sign(rfc8785.dumps(document)).hex()})
 
 
@@ -30,6 +35,27 @@ def is_signed(document: Mapping[str, Any]) -> bool:
     except (InvalidSignature, KeyError, TypeError, ValueError, RecursionError):
         return False
     return fields["signer"] == signer_of(key)
+
+
+def changed_fields(document: Mapping[str, Any]) -> list[str]:
+    """The fields that were changed, added or removed, as far as the checksums tell."""
+    recorded = document.get("checksums")
+    if not isinstance(recorded, dict):
+        return ["checksums"]
+    names = (document.keys() | recorded.keys()) - {"checksums", "signature"}
+    return sorted(
+        name
+        for name in names
+        if name not in document or _checksum(document[name]) != recorded.get(name)
+    )
+
+
+def canonical(value: Any) -> bytes:
+    return rfc8785.dumps(_portable(value))
+
+
+def _checksum(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()[:8]
 
 
 def parse(text: str | bytes) -> Any:

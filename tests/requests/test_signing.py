@@ -48,7 +48,7 @@ def test_any_value_stays_signed_through_reformatting(value):
 
 def test_the_bytes_are_canonical():
     sealed = seal({"b": 1.0, "a": ["é", 1e-7, float("nan"), 2**60, "\udce9"]}, KEY).decode()
-    assert sealed.startswith(r'{"a":["é",1e-7,"nan","1152921504606846976","\\udce9"],"b":1,"signa')
+    assert sealed.startswith(r'{"a":["é",1e-7,"nan","1152921504606846976","\\udce9"],"b":1,"check')
 
 
 @pytest.mark.parametrize("field", ["signer", "signature"])
@@ -74,9 +74,10 @@ def test_openssl_makes_a_key_and_checks_a_signature(tmp_path, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "mine.pem")
     document = parse(seal({"samples": 2}, signing_key(tmp_path)))
     assert document["signer"] == signer_of(read_public_key("mine.pub"))
-    Path("signature").write_bytes(bytes.fromhex(document["signature"]))
+    Path("signature").write_bytes(bytes.fromhex(document.pop("signature")))
     for samples, status in ((2, 0), (3, 1)):
-        Path("message").write_text(f'{{"samples":{samples},"signer":"{document["signer"]}"}}')
+        fields = {**document, "samples": samples}
+        Path("message").write_text(json.dumps(fields, sort_keys=True, separators=(",", ":")))
         check = "pkeyutl -verify -pubin -inkey mine.pub -rawin -in message -sigfile signature"
         assert openssl(check) == status
 

@@ -38,7 +38,7 @@ def respellings(store: Store, kind: Kind, unknown: Sequence[str]) -> dict[str, s
 
 def did_you_mean(store: Store, ids: Sequence[str], subjects: Sequence[str] = ()) -> str:
     """A question about those of some canonical ids that the store holds in another spelling."""
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for kind, values in zip(_KINDS, (ids, subjects), strict=True):
         unknown = list(compress(values, store.registry.numbers(kind, values) == UNKNOWN))
         pairs += respellings(store, kind, unknown).items()

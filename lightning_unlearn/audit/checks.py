@@ -1,0 +1,90 @@
+"""The outcome of verifying a receipt."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from lightning_unlearn.errors import UnlearnError
+
+Level = Literal["receipt", "store", "replay"]
+Status = Literal["passed", "failed", "not run", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    level: Level
+    status: Status
+    detail: str
+
+
+class Finding(Exception):
+    """Ends a check with another status than "passed"."""
+
+    def __init__(self, detail: str, status: Status = "failed") -> None:
+        super().__init__(detail)
+        self.status: Status = status
+
+
+def run_check(name: str, level: Level, check: Callable[[], str]) -> Check:
+    """Run a check of untrusted records. It passes by returning what it has shown."""
+    try:
+        return Check(name, level, "passed", check())
+    except Finding as finding:
+        return Check(name, level, finding.status, str(finding))
+    except UnlearnError as error:
+        return Check(name, level, "failed", str(error))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, OSError) as error:
+        return Check(name, level, "failed", f"The receipt or the store makes no sense: {error!r}.")
+
+
+@dataclass(repr=False)
+class Verification:
+    """What was checked, and how each check ended.
+
+    Attributes:
+        guarantee: What the receipt claims: "exact", "approximate" or "none".
+        signer: The key that the receipt names.
+        catch_probability: After a replay, the chance that it would have caught one false stage.
+        notes: Limits of what the checks show.
+    """
+
+    checks: list[Check]
+    guarantee: str | None = None
+    signer: str | None = None
+    catch_probability: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """No check failed or was inconclusive. Those that were not run show nothing."""
+        return not self.problems
+
+    @property
+    def problems(self) -> list[Check]:
+        return [check for check in self.checks if check.status in ("failed", "inconclusive")]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "summary": self.summary(), **asdict(self)}
+
+    def summary(self) -> str:
+        for status, verdict in (("failed", "Failed"), ("inconclusive", "Inconclusive")):
+            if names := [check.name for check in self.checks if check.status == status]:
+                return f"{verdict}: {', '.join(names)}"
+        skipped = [check.name for check in self.checks if check.status == "not run"]
+        return f"Passed; not run: {', '.join(skipped)}" if skipped else "Passed every check"
+
+    def __repr__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        rows = [f"  {c.status:<12}  {c.name:<{width}}  {c.detail}" for c in self.checks]
+        # Receipts come from outside: a line break in one must not pass for another check.
+        return "\n".join(
+            "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
+            for line in (self.summary(), *rows, *self.notes)
+        )

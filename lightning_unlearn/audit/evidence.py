@@ -1,0 +1,119 @@
+"""A store as it is now, and as it was when a receipt was signed."""
+
+import hashlib
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.audit.checks import Finding
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.requests.receipts import read_receipt
+from lightning_unlearn.requests.signing import is_signed
+from lightning_unlearn.store import Model, Run, Store
+from lightning_unlearn.store.journal import LEDGER_NAME
+from lightning_unlearn.store.ledger import Entry
+from lightning_unlearn.store.records import Records, RequestRecord
+
+
+@dataclass
+class Evidence:
+    """``now`` and ``then`` share their files. Reading either needs no key."""
+
+    receipt: dict[str, Any]
+    entries: list[Entry]
+    now: Store
+    then: Store
+
+    @property
+    def head(self) -> int:
+        return self.then.records.sequence
+
+    @property
+    def request(self) -> RequestRecord:
+        return self.then.records.requests[self.receipt["request"]]
+
+    def exact_services(self) -> list[tuple[dict[str, Any], Model]]:
+        """The models that the receipt calls exact. With none, the check at hand is not run."""
+        services = [
+            (service, self.then.lineage.model(service["model"]))
+            for service in self.receipt["models"]
+            if service["guarantee"] == "exact" and service["model"] and not service["target_missed"]
+        ]
+        if not services:
+            raise Finding("The receipt claims no exact result.", "not run")
+        return services
+
+
+def open_evidence(receipt: dict[str, Any], folder: Path) -> Evidence:
+    """Check the journal's chain, and that it still leads through every head that was signed."""
+    _require_plain_ledger(folder / LEDGER_NAME)
+    now, then = Store(folder), Store(folder)
+    entries = now.journal.ledger.entries()[: now.records.sequence]
+    if now.records.identity["id"] != receipt["store"]:
+        raise Finding(
+            f"The store at {folder} has the id {now.records.identity['id']}, and the receipt is "
+            f"from the store {receipt['store']}."
+        )
+    _require_head(entries, receipt, "the receipt")
+    for path in sorted((folder / "receipts").glob("*.json")):
+        if other := _sibling(path, receipt):
+            _require_head(entries, other, path.name)
+    then.journal.records = Records()
+    for entry in entries[: receipt["journal"]["sequence"]]:
+        then.records.apply(entry)
+    return Evidence(receipt, entries, now, then)
+
+
+def _require_plain_ledger(path: Path) -> None:
+    if path.is_symlink():
+        raise Finding(f"{path} is a link, which may lead outside the store. Put the file there.")
+    if not path.is_file():
+        raise Finding(f"{path} is missing.")
+    # A view or a trigger is a program, and could show each reader another journal.
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            query = "SELECT type, name FROM sqlite_master WHERE type NOT IN ('table', 'index')"
+            program = database.execute(query).fetchone()
+    except sqlite3.Error as error:
+        locked = error.sqlite_errorname.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+        status: Any = "inconclusive" if locked else "failed"
+        raise Finding(f"{path} cannot be read: {error}.", status) from error
+    if program:
+        raise Finding(f"{path} holds the {program[0]} {program[1]!r}. A ledger has only tables.")
+
+
+def _require_head(entries: list[Entry], receipt: dict[str, Any], name: str) -> None:
+    sequence = receipt["journal"]["sequence"]
+    if not 1 <= sequence <= len(entries):
+        raise Finding(
+            f"The journal was truncated: it ends at entry {len(entries)}, and {name} was signed "
+            f"at entry {sequence}."
+        )
+    if entries[sequence - 1].hash != receipt["journal"]["hash"]:
+        raise Finding(
+            f"The journal was rewritten at or before entry {sequence}: that entry's hash is not "
+            f"the one in {name}."
+        )
+
+
+def _sibling(path: Path, receipt: dict[str, Any]) -> dict[str, Any] | None:
+    """Another receipt of the same store and signer: one more head that the journal must reach."""
+    if path.is_symlink() or path.parent.is_symlink() or not path.is_file():
+        return None
+    try:
+        other = read_receipt(path)
+    except UnlearnError:
+        return None
+    same = all(other.get(name) == receipt.get(name) for name in ("signer", "store", "version"))
+    return other if same and is_signed(other) else None
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def name_of(run: Run) -> str:
+    place = "" if run.shard is None else f" (shard {run.shard}, slice {run.slice})"
+    return f"run {run.id}{place}"
