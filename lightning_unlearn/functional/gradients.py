@@ -77,18 +77,36 @@ def full_precision(vector: Mapping[str, Tensor]) -> torch.autocast:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics, then give each module its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    recurrent = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
-    try:
+    recurrent = {m: m.dropout for m in model.modules() if isinstance(m, nn.RNNBase)}
+    with _keeping_modes(model) as modes:
         if any(modes.values()):
             model.eval()
-        # cuDNN differentiates a recurrent layer only in training mode.
-        for layer in recurrent:
-            layer.training, layer.dropout = True, 0.0
+        try:
+            # cuDNN differentiates a recurrent layer only in training mode.
+            for layer in recurrent:
+                layer.training, layer.dropout = True, 0.0
+            yield
+        finally:
+            for layer, dropout in recurrent.items():
+                layer.dropout = dropout
+
+
+@contextmanager
+def steady_training(model: nn.Module) -> Iterator[None]:
+    """Training mode for the modules that join others, while dropout and norms stay as they are."""
+    with _keeping_modes(model) as modes:
+        for module in modes:
+            if module is model or next(module.children(), None) is not None:
+                module.training = True
         yield
+
+
+@contextmanager
+def _keeping_modes(model: nn.Module) -> Iterator[dict[nn.Module, bool]]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield modes
     finally:
-        for layer, dropout in recurrent.items():
-            layer.dropout = dropout
         for module, mode in modes.items():
             if module.training != mode:
                 module.training = mode
