@@ -1,6 +1,7 @@
 """Did it forget? Metrics and attacks on given models, judged against retraining."""
 
 from lightning_unlearn.evaluation.comparing import evaluate
+from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
 from lightning_unlearn.evaluation.measurements import Measurement, Value
 from lightning_unlearn.evaluation.measuring import uis
 from lightning_unlearn.evaluation.relearning import Relearning
@@ -15,6 +16,7 @@ __all__ = [
     "Relearning",
     "SampleScores",
     "ScoringTask",
+    "ULiRAResult",
     "Value",
     "Verdict",
     "evaluate",

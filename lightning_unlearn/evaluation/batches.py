@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import map_fields
+from lightning_unlearn.functional.batches import count_rows, map_fields
 
 BATCH_SIZE = 256
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -72,6 +72,14 @@ def dataset_rows(data: Iterable[Any]) -> set[tuple[int, int]]:
         rows = np.asarray(dataset.indices)[rows].tolist()
         dataset = dataset.dataset
     return {(id(dataset), row) for row in rows}
+
+
+def has_rows(batch: Any) -> bool:
+    try:
+        return count_rows(batch) > 0
+    except UnlearnError:
+        # A task that scores samples itself may take batches without any tensor.
+        return batch is not None
 
 
 def target_of(batch: Any) -> Any:

@@ -41,23 +41,17 @@ def losses(
     return {"edges": edges.tolist(), "logarithmic": logarithmic, "models": series}
 
 
-def roc(curves: Sequence[tuple[np.ndarray, np.ndarray]], models: Models) -> dict[str, Any]:
-    return {
-        "false": _rounded(_FALSE_POSITIVE_GRID),
-        "true": _by_role(np.array([on_grid(curve) for curve in curves]), models),
-    }
+def roc(curves: Sequence[tuple[np.ndarray, np.ndarray]], roles: Sequence[str]) -> dict[str, Any]:
+    on_grid = np.array([np.interp(_FALSE_POSITIVE_GRID, *curve) for curve in curves])
+    return {"false": _rounded(_FALSE_POSITIVE_GRID), "models": _by_role(on_grid, roles)}
 
 
-def on_grid(curve: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    return np.interp(_FALSE_POSITIVE_GRID, *curve)
+def relearning(run: RelearningRun, roles: Sequence[str]) -> dict[str, Any]:
+    return {"steps": list(run.steps), "models": _by_role(run.curves, roles)}
 
 
-def relearning(run: RelearningRun, models: Models) -> dict[str, Any]:
-    return {"steps": list(run.steps), "models": _by_role(run.curves, models)}
-
-
-def _by_role(values: np.ndarray, models: Models) -> dict[str, list[float]]:
-    means = {role: values[models.rows(role)].mean(0) for role in dict.fromkeys(models.roles)}
+def _by_role(values: np.ndarray, roles: Sequence[str]) -> dict[str, list[float]]:
+    means = {role: values[np.array(roles) == role].mean(0) for role in roles}
     return {role: _rounded(mean) for role, mean in means.items() if not np.isnan(mean).any()}
 
 

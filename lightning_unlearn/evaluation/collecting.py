@@ -4,7 +4,8 @@ All models see the same batch, so their scores pair up even under shuffling and 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,14 +95,25 @@ def empty_set(name: str) -> UnlearnError:
     )
 
 
+@contextmanager
+def scoring(model: str, data: str) -> Iterator[None]:
+    """Say which model and which data a failure in the user's own code belongs to."""
+    place = f"A batch of {data} could not be scored by {model}"
+    try:
+        yield
+    except UnlearnError as error:
+        raise UnlearnError(f"{place}. {error}") from error
+    except (RuntimeError, TypeError) as error:
+        raise UnlearnError(
+            f"{place}: {str(error).rstrip('.')}. Check that they fit each other, or pass task= "
+            "to say how the model is called."
+        ) from error
+
+
 def _score(scorer: ScoringTask, models: Models, row: int, batch: Any, name: str) -> SampleScores:
     model = models.modules[row]
-    try:
+    with scoring(models.describe(row), f"{name}="):
         scores = scorer.score(model, prepared(model, batch))
-    except (UnlearnError, RuntimeError, TypeError) as error:
-        raise UnlearnError(
-            f"A batch of {name}= could not be scored by {models.describe(row)}. {error}"
-        ) from error
     if not isinstance(scores, SampleScores) or getattr(scores.loss, "ndim", None) != 1:
         raise UnlearnError(
             f"{type(scorer).__name__}.score must return SampleScores whose loss is a tensor "

@@ -9,17 +9,31 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_unlearn.errors import UnlearnError, counted
-from lightning_unlearn.evaluation.batches import as_batches, dataset_rows, dropped_rows
-from lightning_unlearn.evaluation.collecting import SetScores, collect, empty_set
+from lightning_unlearn.evaluation.batches import (
+    as_batches,
+    dataset_rows,
+    dropped_rows,
+    has_rows,
+    row_digests,
+)
+from lightning_unlearn.evaluation.collecting import SetScores, collect, empty_set, scoring
 from lightning_unlearn.evaluation.estimates import Bootstrap
 from lightning_unlearn.evaluation.isolation import in_eval_mode, own_randomness
+from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
 from lightning_unlearn.evaluation.measurements import Table
 from lightning_unlearn.evaluation.measuring import Measurer
 from lightning_unlearn.evaluation.models import Models
-from lightning_unlearn.evaluation.readings import DESCRIPTIONS, Kind, Reading, scorer_for
+from lightning_unlearn.evaluation.readings import (
+    DESCRIPTIONS,
+    Kind,
+    Reading,
+    check_task,
+    scorer_for,
+)
 from lightning_unlearn.evaluation.relearning import Relearning, RelearningRun, relearn
 from lightning_unlearn.evaluation.results import Evaluation
 from lightning_unlearn.evaluation.verdict import judge
+from lightning_unlearn.functional.batches import count_rows
 
 
 def evaluate(
@@ -33,6 +47,7 @@ def evaluate(
     task: Any = None,
     unseen: Any = None,
     relearning: Relearning | bool = False,
+    ulira: ULiRAResult | None = None,
     metrics: Mapping[str, Metric] | None = None,
     kind: Kind | None = None,
     whole_classes: bool | None = None,
@@ -55,6 +70,7 @@ def evaluate(
         task: An object with ``loss`` and ``predict``, or with ``score``.
         unseen: Samples like ``forget`` that were never trained on. By default, ``test``.
         relearning: ``True`` or a ``Relearning``, to run that attack.
+        ulira: What ``audit.ulira`` found for the method, to count in the verdict and report.
         metrics: More TorchMetrics, by name, to compute for every set and model.
         kind: How to read the outputs. By default it is told from the first batches.
         whole_classes: Whether UIS is for whole classes. By default, if ``retain`` has none of them.
@@ -64,6 +80,9 @@ def evaluate(
         seed: For the bootstrap, the relearning attack and any randomness in the loaders.
     """
     _check_settings(level, resamples, seed, metrics or {}, relearning)
+    if not isinstance(ulira, ULiRAResult | None):
+        raise UnlearnError(f"ulira= is a {type(ulira).__name__}. Pass what audit.ulira returned.")
+    check_task(task, kind)
     models = Models.of(model, original, retrained)
     given = {"forget": forget, "retain": retain, "test": test}
     given |= {} if unseen is None else {"unseen": unseen}
@@ -83,7 +102,7 @@ def evaluate(
         firsts, streams = {}, {}
         for name, loader in loaders.items():
             firsts[name], streams[name] = _peek(name, loader)
-        with torch.no_grad():
+        with torch.no_grad(), scoring("the unlearned model", "the data"):
             scorer = scorer_for(task, kind, model, [firsts[name] for name in given])
         if isinstance(scorer, Reading):
             notes.insert(0, DESCRIPTIONS[scorer.kind])
@@ -96,6 +115,8 @@ def evaluate(
             streams[source] = chain(read, streams[source])
         sets = {name: collect(name, streams[name], models, scorer, metrics) for name in given}
         rows = {name: set(scores.digests) for name, scores in sets.items()}
+        if attack and attack.data is not None:
+            rows["relearning"] = {row for x in lessons for row in row_digests(x, count_rows(x))}
         notes += _overlaps(rows, allowed=allow_overlap)
         run: RelearningRun | str = "It was not asked for: pass relearning=True."
         if attack:
@@ -104,12 +125,13 @@ def evaluate(
             except (UnlearnError, RuntimeError) as error:
                 run = f"The attack failed. {error}"
     table = Table(models, level)
-    return _assemble(sets, run, whole_classes, table, Bootstrap(resamples, seed), notes)
+    return _assemble(sets, run, ulira, whole_classes, table, Bootstrap(resamples, seed), notes)
 
 
 def _assemble(
     sets: Mapping[str, SetScores],
     run: RelearningRun | str,
+    ulira: ULiRAResult | None,
     whole_classes: bool | None,
     table: Table,
     bootstrap: Bootstrap,
@@ -120,11 +142,12 @@ def _assemble(
     measurer.impact(whole_classes)
     measurer.divergence()
     measurer.membership()
+    measurer.ulira(ulira)
     memorization = measurer.memorization()
     measurer.relearning(run)
     models = table.models
     return Evaluation(
-        verdict=judge(table, measurer.metric, len(sets["forget"])),
+        verdict=judge(table, measurer.metric, len(sets["forget"]), ulira),
         measurements=table.measurements,
         weights={role: [models.hashes[row] for row in models.rows(role)] for role in models.roles},
         samples={name: len(scores) for name, scores in sets.items()},
@@ -151,7 +174,7 @@ def _check_settings(level: Any, resamples: Any, seed: Any, metrics: Any, relearn
 
 
 def _peek(name: str, loader: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
-    batches = iter(loader)
+    batches = filter(has_rows, loader)
     for first in batches:
         return first, chain([first], batches)
     raise empty_set(name)

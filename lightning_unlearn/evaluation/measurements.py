@@ -92,7 +92,7 @@ class Table:
         )
 
     def _value(self, estimate: Estimate, rows: list[int]) -> Value | None:
-        if np.isnan(estimate.values):
+        if not np.isfinite(estimate.values):
             return None
         weights = tuple(self.models.hashes[row] for row in rows)
         return Value(float(estimate.values), estimate.interval(self.level), weights)

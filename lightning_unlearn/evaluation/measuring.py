@@ -10,7 +10,8 @@ from lightning_unlearn.errors import counted, some
 from lightning_unlearn.evaluation import charts, membership, memorization
 from lightning_unlearn.evaluation.collecting import SetScores
 from lightning_unlearn.evaluation.estimates import Bootstrap, Estimate
-from lightning_unlearn.evaluation.measurements import Direction, Table
+from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
+from lightning_unlearn.evaluation.measurements import Direction, Measurement, Table, Value
 from lightning_unlearn.evaluation.models import ORIGINAL, RETRAINED, UNLEARNED
 from lightning_unlearn.evaluation.relearning import RelearningRun
 from lightning_unlearn.evaluation.scores import Performance
@@ -36,6 +37,10 @@ def uis(
     """
     residue = forget_after if whole_classes else abs(test_before - forget_after)
     return (abs(test_before - test_after) + residue) / (2 * test_before)
+
+
+def _found_at(rate: float) -> str:
+    return f"samples found at {rate * 100:g}% false alarms"
 
 
 @dataclass
@@ -132,6 +137,27 @@ class Measurer:
         for name, scores in self.forget.attacks.items():
             self._attack(f"mia_{name}", name, scores, self.unseen.attacks[name])
 
+    def ulira(self, result: ULiRAResult | None) -> None:
+        """These figures describe the method, on shadow models, and carry those models' hashes."""
+        if result is None:
+            reason = "It needs shadow models: pass ulira=, from lightning_unlearn.audit.ulira."
+            self.table.add("ulira_auc", "U-LiRA, AUC", "lower", reason)
+            return
+        weights, title = tuple(result.weights), f"U-LiRA on {result.method}"
+        figures = {"ulira_auc": ("AUC", False, 0.5, Value(result.auc, result.interval, weights))}
+        for rate, found in result.tpr.items():
+            figures[f"ulira_tpr_at_{rate}"] = (
+                _found_at(rate),
+                True,
+                rate,
+                Value(found, None, weights),
+            )
+        for name, (what, fraction, chance, value) in figures.items():
+            self.table.measurements[name] = Measurement(
+                name, f"{title}, {what}", "lower", fraction, chance, "chance", value
+            )
+        self.charts.setdefault("roc", {})["ulira"] = charts.roc([result.roc], [UNLEARNED])
+
     def memorization(self) -> np.ndarray | None:
         """Add the GME groups, and return each forget sample's score."""
         name, title = f"gme_top_{self.metric.name}", f"{self.metric.name.capitalize()}, "
@@ -167,7 +193,7 @@ class Measurer:
             )
             peak = self.bootstrap.mean(run.at_peak, self.forget.weight)
             gain = self.bootstrap.mean(run.at_peak - before, self.forget.weight)
-            self.charts["relearning"] = charts.relearning(run, self.models)
+            self.charts["relearning"] = charts.relearning(run, self.models.roles)
         name, fraction = self.metric.name, self.metric.fraction
         title = f"{name.capitalize()}, forget set, at best after relearning"
         fallback = self._on_unseen(self.unseen.performance)
@@ -227,7 +253,7 @@ class Measurer:
             area = membership.auc_estimate(members, others, matching.weight, self.bootstrap)
             pairs = zip(members, others, strict=True)
             curves = [membership.roc_curve(*pair, matching.weight) for pair in pairs]
-            self.charts.setdefault("roc", {})[title] = charts.roc(curves, self.models)
+            self.charts.setdefault("roc", {})[name] = charts.roc(curves, self.models.roles)
         title = f"{title.capitalize()} attack"
         self.table.add(f"{name}_auc", f"{title}, AUC", "match", area, fallback=(0.5, "chance"))
         for rate in membership.FALSE_POSITIVE_RATES:
@@ -241,7 +267,7 @@ class Measurer:
                 found = Estimate(np.array([membership.tpr_at(curve, rate) for curve in curves]))
             self.table.add(
                 f"{name}_tpr_at_{rate}",
-                f"{title}, samples found at {rate * 100:g}% false alarms",
+                f"{title}, {_found_at(rate)}",
                 "match",
                 found,
                 fraction=True,

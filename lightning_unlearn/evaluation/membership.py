@@ -40,14 +40,14 @@ def roc_curve(
 ) -> tuple[np.ndarray, np.ndarray]:
     """False- and true-positive rates at every threshold. Higher scores mean "member"."""
     thresholds = np.unique(np.concatenate([members, others]))[::-1]
-    false = _share_below(-others, -thresholds, weight, ties=1)
-    true = _share_below(-members, -thresholds, None, ties=1)
+    false = share_below(-others, -thresholds, weight, ties=1)
+    true = share_below(-members, -thresholds, None, ties=1)
     return np.append(0.0, false), np.append(0.0, true)
 
 
 def auc(members: np.ndarray, others: np.ndarray, weight: np.ndarray | None = None) -> float:
     """The chance that a member scores above one of the others, with ties counting half."""
-    return float(_share_below(others, members, weight).mean())
+    return float(share_below(others, members, weight).mean())
 
 
 def tpr_at(curve: tuple[np.ndarray, np.ndarray], false_positive_rate: float) -> float:
@@ -60,16 +60,17 @@ def auc_estimate(
 ) -> Estimate:
     """The AUC of each row, resampled through DeLong's placement values of both sets."""
     pairs = list(zip(members, others, strict=True))
-    above = bootstrap.mean(np.array([_share_below(o, m, weight) for m, o in pairs]))
-    below = bootstrap.mean(np.array([_share_below(-m, -o, None) for m, o in pairs]), weight, 1)
+    above = bootstrap.mean(np.array([share_below(o, m, weight) for m, o in pairs]))
+    below = bootstrap.mean(np.array([share_below(-m, -o, None) for m, o in pairs]), weight, 1)
     assert above.draws is not None and below.draws is not None
     draws = (above.draws + below.draws - above.values).clip(0, 1)
     return Estimate(above.values, draws, min(above.samples, below.samples))
 
 
-def _share_below(
-    population: np.ndarray, values: np.ndarray, weight: np.ndarray | None, ties: float = 0.5
+def share_below(
+    population: np.ndarray, values: np.ndarray, weight: np.ndarray | None = None, ties: float = 0.5
 ) -> np.ndarray:
+    """For each value, the weighted share of the population that lies below it."""
     order = np.argsort(population)
     ranked = population[order]
     mass = np.append(0.0, np.cumsum(np.ones(len(order)) if weight is None else weight[order]))

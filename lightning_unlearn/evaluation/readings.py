@@ -97,19 +97,22 @@ class Reading:
         )
 
 
-def scorer_for(
-    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any]
-) -> ScoringTask:
-    """The task itself if it scores samples, else the reading that fits these first batches."""
+def check_task(task: Any, kind: Any) -> None:
     if kind is not None and kind not in get_args(Kind):
         raise UnlearnError(f"kind={kind!r} is unknown. Use one of {', '.join(get_args(Kind))}.")
-    if isinstance(task, ScoringTask):
-        return task
-    if task is not None and not isinstance(task, Task):
+    if task is not None and not isinstance(task, Task | ScoringTask):
         raise UnlearnError(
             f"task={task!r} is not a task. Pass an object with loss(model, batch) and "
             "predict(model, batch), or with score(model, batch)."
         )
+
+
+def scorer_for(
+    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any]
+) -> ScoringTask:
+    """The task itself if it scores samples, else the reading that fits these first batches."""
+    if isinstance(task, ScoringTask):
+        return task
     task = task or ModuleTask()
     batches = [prepared(model, batch) for batch in batches]
     targets = [target_of(batch) for batch in batches]

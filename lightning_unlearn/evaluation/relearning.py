@@ -78,7 +78,10 @@ def relearn(
         with ExitStack() as stack:
             stack.enter_context(own_randomness(seed))
             stack.enter_context(torch.enable_grad())
-            optimizer = torch.optim.Adam(stack.enter_context(on_copied_weights(model)), attack.lr)
+            weights = stack.enter_context(on_copied_weights(model))
+            if not weights:
+                raise UnlearnError("The model has no parameters, so it cannot be fine-tuned.")
+            optimizer = torch.optim.Adam(weights, attack.lr)
             for step, batch in zip(range(1, attack.steps + 1), cycle(data)):
                 _descend(optimizer, _loss(scorer, model, prepared(model, batch)))
                 if step in steps:

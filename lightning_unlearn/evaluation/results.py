@@ -1,7 +1,9 @@
 """What ``evaluate`` returns."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,9 @@ import numpy as np
 from lightning_unlearn.evaluation.measurements import Measurement
 from lightning_unlearn.evaluation.scores import Performance
 from lightning_unlearn.evaluation.verdict import Verdict
+from lightning_unlearn.report import write_report
+from lightning_unlearn.report.files import EVALUATION_FORMAT, EVALUATION_VERSION, write_evaluation
+from lightning_unlearn.report.summary import summary_html, summary_text
 
 
 class Metrics(dict[str, float]):
@@ -57,6 +62,43 @@ class Evaluation:
     def missing(self) -> dict[str, str]:
         """Why each absent metric could not be computed."""
         return {name: each.missing for name, each in self.measurements.items() if each.missing}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as the report reads it. It holds nothing about any one sample."""
+        return {
+            "format": EVALUATION_FORMAT,
+            "version": EVALUATION_VERSION,
+            "verdict": asdict(self.verdict),
+            "measurements": [asdict(each) for each in self.measurements.values()],
+            "weights": dict(self.weights),
+            "samples": dict(self.samples),
+            "metric": asdict(self.metric),
+            "notes": list(self.notes),
+            "charts": dict(self.charts),
+        }
+
+    def to_json(self, path: str | os.PathLike[str]) -> Path:
+        """Save it for ``lightning-unlearn report --evaluation``."""
+        return write_evaluation(path, self.to_dict())
+
+    def to_html(
+        self, path: str | os.PathLike[str], *, result: Any = None, verification: Any = None
+    ) -> Path:
+        """Write the report, a single file that loads nothing from outside.
+
+        Args:
+            path: Where to write it.
+            result: The request's ``UnlearnResult``, or its receipt's path. It adds the guarantee,
+                the shard map, the lineage and the leftovers.
+            verification: What ``verify`` returned for that receipt, to add its checks.
+        """
+        return write_report(path, self.to_dict(), result=result, verification=verification)
+
+    def __repr__(self) -> str:
+        return summary_text(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        return summary_html(self.to_dict())
 
     def _values(self, column: str) -> Metrics:
         cells = {name: getattr(each, column) for name, each in self.measurements.items()}

@@ -1,0 +1,89 @@
+"""``lightning-unlearn report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lightning_unlearn.cli.output import (
+    CHECK_FAILED,
+    DEFAULT_STORE,
+    JsonOption,
+    print_json,
+    print_text,
+)
+from lightning_unlearn.errors import UnlearnError, some
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    receipt: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RECEIPT]", help="By default, the store's latest receipt."),
+    ] = None,
+    store: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            envvar="LIGHTNING_UNLEARN_STORE",
+            help="The store. By default the receipt's, or ./unlearn.",
+        ),
+    ] = None,
+    request: Annotated[
+        int | None, typer.Option(metavar="N", help="Take this request's latest receipt.")
+    ] = None,
+    evaluation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What Evaluation.to_json saved.")
+    ] = None,
+    public_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The signer to expect, as for verify.")
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the page.")
+    ] = Path("report.html"),
+    as_json: JsonOption = False,
+) -> None:
+    """Write one HTML page on a request, an evaluation, or both.
+
+    It verifies the receipt as far as the store allows. With --evaluation alone, the page holds only
+    the measurements. Exit status 1: a check failed, or the model is under- or over-forgotten.
+    """
+    from lightning_unlearn.audit.verification import verify
+    from lightning_unlearn.report import write_report
+    from lightning_unlearn.report.files import read_evaluation
+
+    if receipt and request is not None:
+        raise UnlearnError("Give a receipt or --request, not both.")
+    measured = read_evaluation(evaluation) if evaluation else None
+    if not receipt and (store or request is not None or not measured):
+        receipt = _latest_receipt(store or DEFAULT_STORE, request)
+    verification = verify(receipt, store=store, public_key=public_key) if receipt else None
+    path = write_report(output, measured, result=receipt, store=store, verification=verification)
+    verdict = measured["verdict"] if measured else {}
+    checks = None if verification is None else verification.summary()
+    failed = verdict.get("outcome") in ("under_forgotten", "over_forgotten")
+    failed |= verification is not None and not verification.ok
+    if as_json:
+        outcome = verdict.get("outcome")
+        print_json({"report": path, "ok": not failed, "verdict": outcome, "checks": checks})
+    else:
+        lines = {"Verdict": verdict.get("headline"), "Checks": checks, "Report": path}
+        print_text("\n".join(f"{title}: {text}" for title, text in lines.items() if text))
+    if failed:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _latest_receipt(folder: Path, number: int | None) -> Path:
+    from lightning_unlearn.store import Store
+
+    store = Store(folder)
+    served = {each.id: each for each in store.records.requests.values() if each.receipts}
+    if not served or number not in (None, *served):
+        raise UnlearnError(
+            f"The store at {store.path} has no receipt"
+            f"{'' if number is None else f' for request {number}'}. Requests that have one: "
+            f"{some(list(served)) or 'none'}. See 'lightning-unlearn status'."
+        )
+    return store.receipts(served[max(served) if number is None else number])[-1]

@@ -1,0 +1,70 @@
+"""Saved evaluations, and writing without destroying another kind of file."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store.files import write_atomically
+from lightning_unlearn.store.id_files.delimited import decode
+
+EVALUATION_FORMAT = "lightning-unlearn-evaluation"
+EVALUATION_VERSION = 1
+_LARGEST = 16 * 2**20
+
+
+def write_page(path: str | os.PathLike[str], page: str) -> Path:
+    path = _destination(path)
+    if _has_content(path) and path.suffix.lower() not in (".html", ".htm"):
+        raise UnlearnError(
+            f"{path} exists and is not an HTML file, so the report was not written over it. "
+            "Give a name that ends in .html."
+        )
+    write_atomically(path, page.encode(errors="backslashreplace"))
+    return path
+
+
+def write_evaluation(path: str | os.PathLike[str], evaluation: Mapping[str, Any]) -> Path:
+    path = _destination(path)
+    if _has_content(path):
+        try:
+            read_evaluation(path)
+        except UnlearnError as error:
+            raise UnlearnError(
+                f"{path} exists and is not a saved evaluation, so it was not written over. "
+                "Give another name."
+            ) from error
+    write_atomically(path, json.dumps(evaluation, indent=1, allow_nan=False).encode())
+    return path
+
+
+def read_evaluation(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            evaluation = json.loads(decode(file.read(_LARGEST))[0])
+        if not isinstance(evaluation, dict) or evaluation.get("format") != EVALUATION_FORMAT:
+            raise ValueError("it is another kind of JSON")
+    except (OSError, ValueError, RecursionError, UnlearnError) as error:
+        cause = "it is not text" if isinstance(error, UnlearnError) else error
+        raise UnlearnError(
+            f"{os.fspath(path)!r} is not a readable evaluation: "
+            f"{getattr(error, 'strerror', cause)}. Give a file that Evaluation.to_json wrote."
+        ) from error
+    if evaluation.get("version") != EVALUATION_VERSION:
+        raise UnlearnError(
+            f"{os.fspath(path)!r} has the format version {evaluation.get('version')!r}, and this "
+            f"lightning-unlearn reads version {EVALUATION_VERSION}. Upgrade it."
+        )
+    return evaluation
+
+
+def _destination(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or Path(path).expanduser().is_dir():
+        raise UnlearnError(f"{path!r} is not the name of a file. Give one, such as 'report.html'.")
+    return Path(path).expanduser()
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and (not path.is_file() or path.stat().st_size > 0)

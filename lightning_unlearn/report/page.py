@@ -1,0 +1,126 @@
+"""Gathering the facts of a report, and filling in the page."""
+
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn._version import __version__
+from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.report import wording
+from lightning_unlearn.report.files import write_page
+from lightning_unlearn.report.lineage import describe_request
+from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.requests.receipts import read_receipt
+from lightning_unlearn.requests.signing import is_signed
+from lightning_unlearn.store import Store
+
+
+def write_report(
+    path: str | os.PathLike[str],
+    evaluation: Mapping[str, Any] | None = None,
+    *,
+    result: UnlearnResult | str | os.PathLike[str] | None = None,
+    store: str | os.PathLike[str] | Store | None = None,
+    verification: Any = None,
+) -> Path:
+    """Write the report of a request, of an evaluation, or of both.
+
+    Args:
+        path: Where to write it.
+        evaluation: What ``Evaluation.to_dict`` returns.
+        result: The request's result, or its receipt's path.
+        store: The request's store. By default, the one that the receipt lies in.
+        verification: What ``verify`` returned for that receipt.
+    """
+    from jinja2 import TemplateError
+
+    if evaluation is None and result is None:
+        raise UnlearnError("There is nothing to report. Pass an evaluation, result=, or both.")
+    if verification is not None and not hasattr(verification, "checks"):
+        raise UnlearnError(
+            f"verification= is a {type(verification).__name__}. Pass verify(result.receipt)."
+        )
+    checks = None if verification is None else verification.to_dict()
+    result = result or (checks or {}).get("receipt")
+    try:
+        facts = {"receipt": None, "request": None} if result is None else _facts(result, store)
+        if result is not None:
+            _require_one_subject(facts, evaluation, checks)
+        page = _render({**facts, "evaluation": evaluation, "verification": checks})
+    except (LookupError, TypeError, ValueError, AttributeError, TemplateError) as error:
+        raise UnlearnError(
+            f"The evaluation or the receipt lacks something that the report needs ({error!r}). "
+            "Use the files as they were written."
+        ) from error
+    return write_page(path, page)
+
+
+def _facts(result: Any, store: Any) -> dict[str, Any]:
+    path = result.receipt if isinstance(result, UnlearnResult) else result
+    if not isinstance(path, str | os.PathLike):
+        raise UnlearnError(
+            f"result= is a {type(result).__name__} without a receipt. Pass what unlearn "
+            "returned, or the path of a receipt; a dry run has none."
+        )
+    path = Path(path).expanduser().resolve()
+    receipt = read_receipt(path)
+    facts: dict[str, Any] = {"receipt_path": path, "receipt": None, "request": None}
+    if not is_signed(receipt):
+        return facts | {"forged": True}
+    try:
+        opened = Store(path.parent.parent if store is None else store)
+        if opened.records.identity["id"] != receipt["store"]:
+            raise UnlearnError(f"The store at {opened.path} is not the receipt's.")
+        facts["request"] = describe_request(opened, receipt)
+    except (UnlearnError, LookupError):
+        facts["store_unread"] = True
+    # Only the result knows the files that an integration found outside the store's records.
+    known = [*getattr(result, "leftovers", ()), *(facts["request"] or {}).get("leftovers", ())]
+    leftovers = [left for left in dict.fromkeys(known) if left.exists() or ":/" in str(left)]
+    return facts | {"receipt": receipt, "leftovers": leftovers}
+
+
+def _require_one_subject(
+    facts: Mapping[str, Any], evaluation: Mapping[str, Any] | None, checks: Mapping[str, Any] | None
+) -> None:
+    """A page must not vouch for one model with the evidence about another."""
+    verified = (checks or {}).get("receipt")
+    if verified and Path(verified).resolve() != facts["receipt_path"]:
+        raise UnlearnError(
+            f"verification= is about the receipt {verified}, not {facts['receipt_path']}. "
+            "Pass verify(result.receipt) for the same result."
+        )
+    if evaluation is None or facts["receipt"] is None:
+        return
+    [measured] = evaluation["weights"]["unlearned"]
+    published = [service["weights_after"] for service in facts["receipt"]["models"]]
+    if measured not in published:
+        raise UnlearnError(
+            f"The evaluation measured the weights {measured[:12]}, but request "
+            f"{facts['receipt']['request']} left {', '.join(str(w)[:12] for w in published)}. "
+            "Evaluate that request's result.model, or report on the two separately."
+        )
+
+
+def _render(facts: Mapping[str, Any]) -> str:
+    # Both load slowly, and printing an evaluation needs neither.
+    from jinja2 import Environment, PackageLoader
+
+    environment = Environment(
+        loader=PackageLoader("lightning_unlearn.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(wording=wording, counted=counted, version=__version__)
+    images, measured = {}, {}
+    if evaluation := facts["evaluation"]:
+        from lightning_unlearn.report.plots import draw
+
+        images = draw(evaluation)
+        measured = {each["name"]: each for each in evaluation["measurements"]}
+    return environment.get_template("report.html").render(
+        **facts, images=images, measured=measured, now=datetime.now(UTC).isoformat()
+    )

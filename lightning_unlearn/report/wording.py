@@ -1,0 +1,49 @@
+"""Numbers and hashes as people read them."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+ROLES = ("original", "unlearned", "retrained")
+
+
+def number(value: float, fraction: bool = False) -> str:
+    if fraction:
+        return f"{value:.1%}"
+    if value == 0 or 0.001 <= abs(value) < 10:
+        return f"{value:.3f}"
+    return f"{value:.1f}" if 10 <= abs(value) < 1e5 else f"{value:.1e}"
+
+
+def difference(value: float, fraction: bool = False, sign: str = "+") -> str:
+    """A gap. That between two percentages is in points."""
+    text = f"{abs(value) * 100:.1f}" if fraction else number(abs(value))
+    sign = "" if float(text) == 0 else "-" if value < 0 else sign
+    return f"{sign}{text} pt" if fraction else f"{sign}{text}"
+
+
+def span(interval: Sequence[float], fraction: bool = False, *, gap: bool = False) -> str:
+    low, high = ((difference if gap else number)(end, fraction) for end in interval)
+    return f"{low.removesuffix(' pt').removesuffix('%')} to {high}"
+
+
+def aim(measurement: Mapping[str, Any]) -> str:
+    """A metric's direction and reference value, in a few words."""
+    direction, reference = measurement["direction"], measurement["reference"]
+    if reference is None:
+        return "as after retraining" if direction == "match" else f"{direction} is better"
+    value = f"{number(reference, measurement['fraction'])} ({measurement['reference_name']})"
+    return f"near {value}" if direction == "match" else f"{direction} is better; {value}"
+
+
+def moment(time: str) -> str:
+    return datetime.fromisoformat(time).astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def headline_metrics(evaluation: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The few measurements that are shown first."""
+    metric = evaluation["metric"]["name"]
+    names = [f"{part}_{metric}" for part in ("forget", "retain", "test", "kept_classes")]
+    names += ["mia_auc", "ulira_auc", f"gme_top_{metric}", f"relearn_{metric}", "uis"]
+    computed = {each["name"]: each for each in evaluation["measurements"] if not each["missing"]}
+    return [computed[name] for name in names if name in computed]
