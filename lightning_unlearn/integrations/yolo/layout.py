@@ -1,0 +1,141 @@
+"""A version's folder: built from the pool, and checked against the manifest."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from lightning_unlearn.integrations.yolo.files import link_or_copy
+from lightning_unlearn.integrations.yolo.images import is_image, sha256
+from lightning_unlearn.integrations.yolo.parts import Part, Pool
+from lightning_unlearn.integrations.yolo.snapshot import LARGE_SPLIT
+from lightning_unlearn.store.files import file_digest
+
+
+class Placement(NamedTuple):
+    split: str
+    target: str
+    part: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    placements: list[Placement]
+    files: dict[str, str]
+    folders: list[str]
+
+    @property
+    def classifies(self) -> bool:
+        return "data.yaml" not in self.files
+
+    def digest(self, pool: Pool) -> str:
+        """Covers the settings and each image's place and content, but no name."""
+        lines = [repr((sorted(self.files.items()), self.folders))]
+        for _, target, part in self.placements:
+            lines.append(f"{target} " + f"\n{target} ".join(pool[part].rows()))
+        return sha256("\n".join(lines).encode("utf-8", "surrogatepass"))
+
+    def shelves(self, pool: Pool) -> list["Shelf"]:
+        """Numbered subfolders keep the source's order, which decides the batches."""
+        totals = Counter(placement.target for placement in self.placements)
+        sizes: Counter[str] = Counter()
+        for split, _, part in self.placements:
+            sizes[split] += len(pool[part].images)
+        shelves = []
+        taken: Counter[str] = Counter()
+        for split, target, part in self.placements:
+            directory = f"{target}/{taken[target]:06d}" if totals[target] > 1 else target
+            taken[target] += 1
+            # Ultralytics does not follow links to folders when it counts a class's images.
+            whole = sizes[split] > LARGE_SPLIT and totals[target] > 1 and not self.classifies
+            shelves.append(Shelf(split, directory, pool[part], whole))
+        return shelves
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where a part lies in a version. With ``whole``, one link stands for all of its files."""
+
+    split: str
+    directory: str
+    part: Part
+    whole: bool
+
+    def path(self, in_part: str) -> str:
+        """The version's path for a path within the part, such as ``labels/a.txt``."""
+        kind, slash, name = in_part.partition("/")
+        if kind == "images":
+            return f"{self.directory}{slash}{name}"
+        return f"{kind}{self.directory.removeprefix('images')}{slash}{name}"
+
+
+def build(folder: Path, manifest: Manifest, pool: Pool) -> None:
+    scratch = folder.with_suffix(".tmp")
+    shutil.rmtree(scratch, ignore_errors=True)
+    for name in ["", *manifest.folders]:
+        (scratch / name).mkdir(parents=True, exist_ok=True)
+    for name, text in manifest.files.items():
+        (scratch / name).write_bytes(text.encode())
+    for shelf in manifest.shelves(pool):
+        source = pool.directory(shelf.part)
+        kinds = ["images", *shelf.part.annotations]
+        if shelf.whole and all(_link_folder(source / k, scratch / shelf.path(k)) for k in kinds):
+            continue
+        for kind in kinds:
+            (scratch / shelf.path(kind)).mkdir(parents=True, exist_ok=True)
+        for path in shelf.part.files_without():
+            # Labels get edited in place, and through a link the edit would reach every version.
+            place = link_or_copy if path.startswith("images/") else shutil.copyfile
+            if (source / path).exists():
+                place(source / path, scratch / shelf.path(path))
+    scratch.rename(folder)
+
+
+def _link_folder(source: Path, link: Path) -> bool:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link.symlink_to(os.path.relpath(source, link.parent), target_is_directory=True)
+    except OSError:  # Windows asks for a privilege.
+        return False
+    return True
+
+
+def faults(
+    folder: Path, manifest: Manifest, pool: Pool, excused: Collection[str], progress: bool
+) -> Iterator[str]:
+    """Read every file again. The ``excused`` images may be missing or changed."""
+    digests: dict[tuple[int, int], str] = {}
+
+    def differences(root: Path, expected: dict[str, str]) -> Iterator[str]:
+        for name, digest in expected.items():
+            path = root / name
+            if not path.is_file():
+                yield f"{path} is missing"
+                continue
+            status = path.stat()
+            inode = (status.st_dev, status.st_ino)
+            if inode not in digests or not status.st_ino:
+                digests[inode] = file_digest(path)
+            if digests[inode] != digest:
+                yield f"{path} was changed"
+
+    built, known = folder.exists(), set(manifest.files)
+    for shelf in tqdm(manifest.shelves(pool), "Checking", unit=" parts", disable=not progress):
+        files = shelf.part.files_without(excused)
+        yield from differences(pool.directory(shelf.part), files)
+        if built:
+            yield from differences(folder, {shelf.path(path): h for path, h in files.items()})
+            known.update(map(shelf.path, shelf.part.files_without()))
+    if built:
+        yield from differences(folder, {n: sha256(t.encode()) for n, t in manifest.files.items()})
+        for directory, _, names in os.walk(folder, followlinks=True):
+            prefix = Path(directory).relative_to(folder)
+            for name in names:
+                is_data = (is_image(name) or name.endswith(".txt")) and not name.startswith(".")
+                if is_data and (prefix / name).as_posix() not in known:
+                    yield f"{Path(directory, name)} was added"

@@ -1,0 +1,88 @@
+"""Resized and re-encoded copies, found by perceptual hash."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from lightning_unlearn.integrations.yolo.finding import Found
+from lightning_unlearn.integrations.yolo.images import LOOKALIKE_BITS, appearance
+from lightning_unlearn.integrations.yolo.parts import Pool
+from lightning_unlearn.integrations.yolo.versions import Catalog
+
+
+@dataclass(frozen=True)
+class Lookalike:
+    """An image that may be a copy of the one whose hash is ``like``.
+
+    ``distance`` counts the differing bits of 64. ``path`` is where the image was found.
+    """
+
+    hash: str
+    path: str
+    like: str
+    distance: int
+
+
+def lookalikes(catalog: Catalog, pool: Pool, found: Found, *, keep: bool) -> list[Lookalike]:
+    """Each image is decoded once, on the first search. ``keep`` stores what that found."""
+    index = _index(catalog, pool, keep)
+    named = found.hashes
+    wanted = {image: index.get(image) for image in sorted(named)}
+    for image, path in found.files.items():
+        wanted[image] = appearance(path.read_bytes())
+    others = [image for image, bits in index.items() if bits is not None and image not in named]
+    table = np.array([index[image] for image in others], np.uint64)
+    nearest: dict[str, tuple[int, str]] = {}
+    for image, bits in wanted.items():
+        if bits is not None:
+            distances = np.bitwise_count(table ^ np.uint64(bits))
+            for at in np.flatnonzero(distances <= LOOKALIKE_BITS):
+                pair = (int(distances[at]), image)
+                nearest[others[at]] = min(nearest.get(others[at], pair), pair)
+    matches = {}
+    for part, row in pool.holding(nearest):
+        distance, like = nearest[image := part.images[row]]
+        place = os.path.join(part.places[0]["images"], part.names[row] or image)
+        matches[image] = Lookalike(image, place, like, distance)
+    return sorted(matches.values(), key=lambda match: (match.distance, match.path))
+
+
+def forget_appearances(catalog: Catalog, images: Collection[str]) -> None:
+    journal = catalog.store.journal
+    with journal.transaction():
+        for blob, batch in _batches(catalog):
+            if not batch.keys().isdisjoint(images):
+                journal.shred(blob)
+                _store(
+                    catalog, {image: bits for image, bits in batch.items() if image not in images}
+                )
+
+
+def _index(catalog: Catalog, pool: Pool, keep: bool) -> dict[str, int | None]:
+    index: dict[str, int | None] = {}
+    for _, batch in _batches(catalog):
+        index |= batch
+    lacking = [part for part in pool.parts.values() if not index.keys() >= set(part.images)]
+    new: dict[str, int | None] = {}
+    quiet = not (catalog.progress and lacking)
+    for part in tqdm(lacking, "Perceptual hashes", unit=" parts", disable=quiet):
+        for image, content in pool.images(part, skip=index):
+            index[image] = new[image] = appearance(content)
+    if keep:
+        _store(catalog, new)
+    return index
+
+
+def _batches(catalog: Catalog) -> list[tuple[str, dict[str, int | None]]]:
+    blobs = [entry["blob"] for entry in catalog.entries("appearances")]
+    return [(blob, batch) for blob in blobs if (batch := catalog.store.journal.private(blob))]
+
+
+def _store(catalog: Catalog, batch: dict[str, int | None]) -> None:
+    journal = catalog.store.journal
+    if batch:
+        with journal.transaction():
+            journal.append("yolo.appearances", blob=journal.put_private(batch))

@@ -1,0 +1,73 @@
+"""Where the starting weights of a training came from, and whether they may be used."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.integrations.yolo.origins import (
+    Tensors,
+    fingerprints,
+    origins,
+    weights_digest,
+)
+from lightning_unlearn.integrations.yolo.recipes import Recipe, Weights
+from lightning_unlearn.store import Model, Store
+
+
+def describe(
+    store: Store, tensors: Tensors, path: object, arguments: Mapping[str, Any] | None
+) -> Weights:
+    """``path`` and ``arguments`` are those of the checkpoint that the tensors were read from."""
+    name = Path(str(path)).name if path else "weights in memory"
+    weights = Weights(name, weights_digest(tensors), list(fingerprints(tensors).values()), [])
+    weights.checkpoint = Path(name).stem
+    data = (arguments or {}).get("data")
+    if isinstance(data, str | Path) and os.path.exists(data):
+        weights.local_data = os.path.abspath(data)
+    attribute(store, weights)
+    return weights
+
+
+def attribute(store: Store, weights: Weights) -> None:
+    """Look for the recorded models that these weights came from."""
+    models = store.records.models
+    same = [seen for seen in store.records.sightings if seen.weights == weights.digest]
+    if not same:
+        weights.parents = [parent.id for parent in origins(store, weights.fingerprints)]
+        return
+    # Bits that a later model also has owe nothing to the images that were erased in between.
+    seen = max(same, key=lambda s: (models[s.model].weights is not None, s.model, s.final))
+    weights.parents, weights.whole, weights.local_data = [seen.model], True, None
+    if seen.final and weights.checkpoint not in ("best", "last"):
+        weights.checkpoint = "best" if seen.weights == models[seen.model].weights else "last"
+
+
+def parents_of(recipe: Recipe) -> list[int]:
+    return [parent for weights in recipe.weights.values() for parent in weights.parents]
+
+
+def gap_of(recipe: Recipe) -> str | None:
+    if recipe.imported:
+        return "it was imported, so its images are inferred from its dataset as it was then"
+    if any(weights.local_data and not weights.parents for weights in recipe.weights.values()):
+        return (
+            "it learnt from untracked weights that were trained on a local dataset; import "
+            "their run"
+        )
+    return None
+
+
+def refuse_tainted(store: Store, models: Iterable[Model]) -> None:
+    erased = store.erasures.all()
+    for model in models:
+        if held := len(store.lineage.tainted(model, erased)):
+            latest = store.lineage.latest(model)
+            mend = "Finish the request with project.unlearn(), and use the new weights"
+            if latest.live and not len(store.lineage.tainted(latest, erased)):
+                mend = f"Use its successor, {str(Recipe.of(store, latest).checkpoint())!r}"
+            raise UnlearnError(
+                f"This training would learn from weights of {model.label!r}, which were exposed "
+                f"to {counted(held, 'erased image')}. {mend}."
+            )

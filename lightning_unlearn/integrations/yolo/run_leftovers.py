@@ -1,0 +1,84 @@
+"""Where an erased image lingers in runs: plots, predictions, old weights and exports."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
+from lightning_unlearn.integrations.yolo.origins import weights_digest
+from lightning_unlearn.integrations.yolo.recipes import Recipe, yolo_models
+from lightning_unlearn.integrations.yolo.versions import Catalog
+from lightning_unlearn.store import Erased, Leftover, Model, Store
+from lightning_unlearn.store.files import file_digest
+from lightning_unlearn.store.numbers import as_set, within
+
+_PLOTS = ("train_batch*.jpg", "val_batch*.jpg", "predictions.json", "predictions*_txt")
+_NAMED_AFTER_IMAGES = ("labels", "visualizations", "results")
+_EXPORT = re.compile(
+    r"(best|last|epoch\d+)(\w*_model|\w*"
+    r"\.(torchscript|onnx|onnx\.data|engine|mlpackage|mlmodel|aimodel|tflite|pb|mnn))"
+)
+
+
+def record_validation(store: Store, directory: Path, images: Iterable[str]) -> None:
+    journal = store.journal
+    with journal.transaction():
+        journal.append(
+            "yolo.validation",
+            directory=journal.put_private(str(directory)),
+            images=journal.put_set(as_set(store.registry.register("sample", images))),
+        )
+
+
+def run_leftovers(catalog: Catalog, erased: Erased, names: Iterable[str]) -> list[Leftover]:
+    """``names`` are the file names of the erased images."""
+    store, stems = catalog.store, {glob.escape(Path(name).stem) for name in names}
+    pictures = [*_PLOTS, *(f"{kind}/{stem}.*" for kind in _NAMED_AFTER_IMAGES for stem in stems)]
+    tainted: dict[Path, list[Model]] = {}
+    for model in yolo_models(store):
+        if len(store.lineage.tainted(model, erased)):
+            tainted.setdefault(Path(Recipe.of(store, model).directory), []).append(model)
+    paths: list[Path] = []
+    for folder, models in tainted.items():
+        paths += _files(store, folder, models, erased, pictures)
+    latest = {store.journal.private(e["directory"]): e for e in catalog.entries("validation")}
+    for directory, entry in latest.items():
+        if len(within(erased.samples, store.journal.set(entry["images"]))):
+            paths += _matching(Path(directory), pictures)
+    return [Leftover(path, file_digest(path)) for path in sorted(set(paths))]
+
+
+def _files(
+    store: Store, folder: Path, models: list[Model], erased: Erased, pictures: list[str]
+) -> Iterator[Path]:
+    """Checkpoints are known by their tensors, since another run may have reused the folder."""
+    numbers = {model.id for model in models}
+    theirs = {seen.weights for seen in store.records.sightings if seen.model in numbers}
+    checkpoints = sorted(folder.glob("weights/*.pt"))
+    own = [path for path in checkpoints if _digest(path) in theirs]
+    yield from own
+    main = [path for path in checkpoints if path.stem in ("best", "last")]
+    if main and not set(main) & set(own):
+        return
+    exports = [path.name for path in folder.glob("weights/*") if _EXPORT.fullmatch(path.name)]
+    yield from _matching(folder / "weights", exports)
+    runs = [run for model in models for run in store.lineage.runs(model)]
+    if any(len(store.lineage.held_by_run(run, erased)) for run in runs):
+        yield from _matching(folder, pictures)
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return weights_digest(read_checkpoint(path).tensors)
+    except UnlearnError:
+        return None
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """The files that match, or lie in a folder that does. Links lead nowhere."""
+    matches = [path for pattern in patterns for path in folder.glob(pattern)]
+    paths = [file for path in matches for file in (path, *path.rglob("*"))]
+    real = folder.resolve()
+    return [p for p in paths if p.is_file() and p.resolve() == real / p.relative_to(folder)]

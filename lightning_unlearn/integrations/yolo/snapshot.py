@@ -1,0 +1,187 @@
+"""Reading a listed dataset into the pool."""
+
+import os
+import stat
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from tqdm import tqdm
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo.images import (
+    CorruptImageError,
+    as_trained,
+    sha256,
+    stem,
+)
+from lightning_unlearn.integrations.yolo.parts import Part, Pool
+from lightning_unlearn.integrations.yolo.screening import Screen
+from lightning_unlearn.integrations.yolo.sources.listing import (
+    ANNOTATION_SUFFIXES,
+    Group,
+    Listing,
+)
+
+LARGE_SPLIT = 2048
+"""A split of more images is cut into parts, so that a small change rewrites little."""
+PART_IMAGES = 256
+_SMALL_FILE = 64 * 1024
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+_Found = tuple[str, int, int, int]
+"""A file's path, size, time of change and inode."""
+
+
+@dataclass
+class Snapshot:
+    """Copies a dataset's files into the pool, reading only the parts that have changed."""
+
+    pool: Pool
+    listing: Listing
+    screen: Screen
+    link: bool = False
+    progress: bool = False
+    placed: list[tuple[Group, Part]] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each image that could not be read, by path."""
+
+    def take(self) -> None:
+        sizes: Counter[str] = Counter()
+        for group in self.listing.groups:
+            sizes[group.split] += len(group.names)
+        stamped = {stamp: part for part in self.pool.parts.values() for stamp in part.stamps}
+        self._earlier = list(self.pool.parts.values())
+        bar = tqdm(desc="Hashing", total=sizes.total(), unit=" images", disable=not self.progress)
+        with bar:
+            for whole in self.listing.groups:
+                large = sizes[whole.split] > LARGE_SPLIT
+                for group in _cut(whole) if large else [whole]:
+                    found = self._find(group)
+                    stamp = sha256(repr((found, group.labels)).encode("utf-8", "backslashreplace"))
+                    part = stamped.get(stamp)
+                    if not part or self.screen.barred(group.directory, group.names, part.images):
+                        part = self._read(group, found, stamp, large)
+                    if part:
+                        self.placed.append((group, part))
+                    bar.update(len(group.names))
+
+    def _find(self, group: Group) -> dict[str, list[_Found | None]]:
+        bounds = self.listing.bounds
+        bounds.check(group.directory)
+        prefix = group.directory + os.sep
+        found = {"images": [self._stat(prefix + name) for name in group.names]}
+        for kind, directory in group.annotations.items():
+            bounds.check(directory)
+            bases = [directory + os.sep + stem(name) for name in group.names]
+            column: list[_Found | None] = [None] * len(bases)
+            for suffix in ANNOTATION_SUFFIXES[kind]:
+                pairs = zip(column, bases, strict=True)
+                column = [file or self._stat(base + suffix) for file, base in pairs]
+            found[kind] = column
+        return found
+
+    def _stat(self, path: str) -> _Found | None:
+        try:
+            status = os.lstat(path)
+            if stat.S_ISLNK(status.st_mode):
+                self.listing.bounds.check(path)
+                status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return path, status.st_size, status.st_mtime_ns, status.st_ino
+
+    def _read(
+        self, group: Group, found: dict[str, list[_Found | None]], stamp: str, large: bool
+    ) -> Part | None:
+        kinds = [kind for kind in found if kind != "images"]
+        part = Part("", [], [], {kind: [] for kind in kinds}, [])
+        part.places = [{"images": group.directory, **group.annotations}]
+        contents: dict[str, bytes | Path] = {}
+        linked = False
+        for row, name in enumerate(group.names):
+            file = found["images"][row]
+            try:
+                if file is None:
+                    raise CorruptImageError("it is missing")
+                original = _content(file)
+                content = as_trained(original)
+            except CorruptImageError as error:
+                self.skipped[os.path.join(group.directory, name)] = str(error)
+                continue
+            image = sha256(content)
+            part.images.append(image)
+            part.sizes.append(len(content))
+            part.names.append(name)
+            if content is not original:
+                part.originals[sha256(original)] = (image, len(original))
+            twin = self._twin(image, content)
+            if twin is None and self.link and content is original:
+                twin = Path(os.path.realpath(file[0]))
+            linked = linked or twin is not None
+            contents[f"images/{name}"] = twin or content
+            base = stem(name)
+            for kind in kinds:
+                entry = None
+                if file := found[kind][row]:
+                    suffix = file[0][file[0].rindex(".") :]
+                    contents[f"{kind}/{base}{suffix}"] = content = _content(file)
+                    entry = sha256(content) + suffix
+                part.annotations[kind].append(entry)
+            if group.labels is not None:
+                contents[f"labels/{base}.txt"] = content = group.labels[name].encode()
+                part.annotations.setdefault("labels", []).append(sha256(content) + ".txt")
+        names = [name for name in part.names if name]
+        if barred := self.screen.barred(group.directory, names, part.images):
+            part = part.select([row for row in range(len(names)) if row not in barred])
+            contents = {path: contents[path] for path in part.files_without()}
+        if not part.images:
+            return None
+        if len(part.images) == len(group.names):
+            part.stamps = [stamp]
+        small = sum(part.sizes) < _SMALL_FILE * len(part.sizes)
+        return self.pool.add(part, contents, pack=large and small and not linked)
+
+    @cached_property
+    def _held(self) -> dict[str, tuple[Part, str]]:
+        return {
+            image: (part, name)
+            for part in self._earlier
+            for image, name in zip(part.images, part.names, strict=True)
+            if name
+        }
+
+    def _twin(self, image: str, content: bytes) -> Path | None:
+        """The pool's intact copy of an image, if it has one."""
+        if image not in self._held:
+            return None
+        part, name = self._held[image]
+        path = self.pool.directory(part) / "images" / name
+        return path if path.is_file() and path.read_bytes() == content else None
+
+
+def _cut(group: Group) -> Iterator[Group]:
+    """Cut after names chosen by their hash, so that adding an image moves no other cut."""
+    start = 0
+    for end, name in enumerate(group.names, start=1):
+        if zlib.crc32(os.fsencode(name)) % PART_IMAGES == 0 or end == len(group.names):
+            yield replace(group, names=group.names[start:end])
+            start = end
+
+
+def _content(file: _Found) -> bytes:
+    path, size, *_ = file
+    try:
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            content = os.read(descriptor, size + 1)
+        finally:
+            os.close(descriptor)
+        return content if len(content) == size else Path(path).read_bytes()
+    except OSError as error:
+        raise UnlearnError(f"Cannot read {path!r}: {error.strerror}.") from error

@@ -1,0 +1,59 @@
+"""Which versions hold an image, and which models saw it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lightning_unlearn.integrations.yolo.finding import find
+from lightning_unlearn.integrations.yolo.lookalikes import Lookalike, lookalikes
+from lightning_unlearn.integrations.yolo.versions import Catalog, Image
+from lightning_unlearn.store import Exposure
+
+
+class Trace(list[Exposure]):
+    """A verdict from each model for each image and subject. An exposure's id is a content hash.
+
+    Attributes:
+        images: Each place in a version that holds one of the images, under whatever name.
+        lookalikes: Possible resized or re-encoded copies. The verdicts do not cover them.
+        unknown: What was asked for and is in no version.
+        hashes: The content hash of each image that was asked for.
+    """
+
+    def __init__(self, exposures: Iterable[Exposure] = ()) -> None:
+        super().__init__(exposures)
+        self.images: list[Image] = []
+        self.lookalikes: list[Lookalike] = []
+        self.unknown: list[str] = []
+        self.hashes: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        names = {image: query for query, image in self.hashes.items()}
+        lines = []
+        for exposure in self:
+            asked = names.get(exposure.id or "", exposure.id or exposure.subject)
+            reason = f" ({exposure.reason})" if exposure.reason else ""
+            lines.append(f"{asked}: {exposure.model} {exposure.verdict}{reason}")
+        lines += [f"In {i.version} {i.split}: {i.name or i.hash}" for i in self.images]
+        lines += [f"Looks alike ({m.distance} bits off): {m.path}" for m in self.lookalikes]
+        lines += [f"In no version: {query}" for query in self.unknown]
+        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+
+def trace(catalog: Catalog, images: Any, subjects: Any, *, similar: bool) -> Trace:
+    store, pool = catalog.store, catalog.pool()
+    found = find(catalog, pool, images, subjects)
+    gaps = {model.label: store.lineage.gap(model) for model in store.models()}
+    result = Trace(
+        replace(exposure, reason=exposure.reason or gaps[exposure.model])
+        for exposure in store.trace([*found.ids, *found.unmatched], found.subjects)
+    )
+    hashes = found.hashes
+    result.hashes = found.named
+    result.images = [image for version in catalog.all() for image in version.find(pool, hashes)]
+    held = {image.hash for image in result.images}
+    absent = [query for query, image in found.named.items() if image not in held]
+    result.unknown = [*absent, *found.unmatched]
+    if similar:
+        result.lookalikes = lookalikes(catalog, pool, found, keep=True)
+    return result

@@ -1,0 +1,230 @@
+"""Recording what a user does with a model: train, val and export."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError, warn
+from lightning_unlearn.integrations.yolo import library
+from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
+from lightning_unlearn.integrations.yolo.exports import export_and_record
+from lightning_unlearn.integrations.yolo.intake import Dataset, Intake
+from lightning_unlearn.integrations.yolo.origins import fingerprints, origins, tensors_of
+from lightning_unlearn.integrations.yolo.parents import (
+    describe,
+    gap_of,
+    parents_of,
+    refuse_tainted,
+)
+from lightning_unlearn.integrations.yolo.recipes import (
+    KIND,
+    START,
+    TEACHER,
+    Recipe,
+    Weights,
+    keep_checkpoint,
+    replayable,
+)
+from lightning_unlearn.integrations.yolo.recorder import Recorder, images_of
+from lightning_unlearn.integrations.yolo.run_leftovers import record_validation
+from lightning_unlearn.integrations.yolo.screening import Subjects
+from lightning_unlearn.integrations.yolo.sources import is_copied_before_use
+from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.store import Model, Store
+
+
+@dataclass
+class Tracker:
+    intake: Intake
+    name: str | None
+    subjects: Subjects | None
+
+    @property
+    def store(self) -> Store:
+        return self.intake.catalog.store
+
+    def attach(self, model: Any) -> None:
+        if not isinstance(model, library.ultralytics.engine.model.Model):
+            raise UnlearnError(
+                f"track() was given a {type(model).__name__}. Give it an Ultralytics model, such "
+                "as YOLO('yolo26n.pt')."
+            )
+        # Callbacks alone would come too late to refuse a dataset, and never see an export's path.
+        for method in (self.train, self.val, self.export, self.tune):
+            setattr(model, method.__name__, partial(method, model))
+
+    def train(self, model: Any, trainer: Any = None, **arguments: Any) -> Any:
+        if not library.is_first_process():
+            return type(model).train(model, trainer, **arguments)
+        begun: list[Model] = []
+        several = isinstance(arguments.get("data"), list | tuple)
+        if several:
+            # Ultralytics only logs the errors of such a series, so look first.
+            self._starting_weights(model, arguments, several)
+            for data in arguments["data"]:
+                self._take(data, model.task)
+        kind = trainer or model._smart_load("trainer")
+        try:
+            build = partial(self._build, model, kind, several, begun)
+            return type(model).train(model, build, **arguments)
+        finally:
+            self.store.journal.refresh()
+            for record in (self.store.lineage.model(record.id) for record in begun):
+                if not any(run.model == record.id for run in self.store.lineage.runs(record)):
+                    self.store.recording.drop(record)
+                    self.store.journal.collect_garbage()
+
+    def val(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        """A validation shapes no weights, but its plots show the images."""
+
+        def record(validator: Any) -> None:
+            images = images_of(validator.dataloader.dataset, {})
+            record_validation(self.store, Path(validator.save_dir), images.values())
+
+        model.add_callback("on_val_start", record)
+        try:
+            return type(model).val(model, *arguments, **keywords)
+        finally:
+            model.callbacks["on_val_start"].remove(record)
+
+    def export(self, model: Any, **arguments: Any) -> Any:
+        self.store.journal.refresh()
+        model._check_is_pytorch_model()
+        owners = origins(self.store, fingerprints(tensors_of(model.model)).values())
+        return export_and_record(self.intake, model, owners, arguments)
+
+    def tune(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        warn("tune() trains in other processes, which are not tracked. Import the runs you keep.")
+        return type(model).tune(model, *arguments, **keywords)
+
+    def _build(
+        self,
+        model: Any,
+        kind: Any,
+        several: bool,
+        begun: list[Model],
+        overrides: dict[str, Any],
+        _callbacks: dict[str, list[Any]],
+    ) -> Any:
+        """Stands in for the trainer's class, which reads the dataset as soon as it is called."""
+        store = self.store
+        store.journal.refresh()
+        data, task = overrides.get("data"), overrides["task"]
+        earlier = None
+        if overrides.get("resume"):
+            earlier, data = self._interrupted(Path(overrides["resume"]), data)
+        starts = {} if earlier else self._starting_weights(model, overrides, several)
+        data = _located(data, task)
+        dataset = self._take(data, task)
+        trainer = kind(overrides=overrides, _callbacks=_callbacks)
+        dataset = dataset or self._take_copy(data, trainer)
+
+        if earlier:
+            recipe = Recipe.of(store, earlier)
+            recipe = replace(recipe, version=dataset.version.name, directory=str(trainer.save_dir))
+            recipe.notes.append("It was resumed; its retraining runs from the start in one go.")
+        else:
+            recipe = Recipe(
+                task,
+                dataset.version.name,
+                plain(model.model.yaml),
+                replayable(vars(trainer.args)),
+                str(trainer.save_dir),
+                library.class_name(kind),
+                {role: weights for role, (weights, _) in starts.items()},
+                _events_with_callbacks(_callbacks),
+            )
+        name = self.name or trainer.save_dir.name
+        if several and self.name:
+            name = f"{name}/{trainer.save_dir.name}"
+        with store.journal.transaction():
+            record = store.recording.begin_model(
+                earlier.name if earlier else name.replace("@", "_"),
+                KIND,
+                recipe=recipe.entry(store),
+                parents=earlier.parents if earlier else parents_of(recipe),
+                runs=earlier.runs if earlier else (),
+                files=earlier.files if earlier else None,
+                replaces=earlier,
+                gap=gap_of(recipe),
+            )
+            for role, (_, module) in starts.items():
+                keep_checkpoint(store, record, role, library.as_checkpoint(module))
+        begun.append(record)
+        Recorder(store, record.id, dataset.hashes()).attach(trainer)
+        return trainer
+
+    def _starting_weights(
+        self, model: Any, overrides: dict[str, Any], several: bool
+    ) -> dict[str, tuple[Weights, Any]]:
+        """What Ultralytics is about to load, by its own rules."""
+        loaded = {}
+        pretrained = overrides.get("pretrained", True)
+        if isinstance(pretrained, str | Path):
+            loaded[START] = library.tasks.load_checkpoint(pretrained)
+        elif pretrained is not False and (model.ckpt or several):
+            loaded[START] = (model.model, model.ckpt or {})
+        if teacher := overrides.get("distill_model"):
+            loaded[TEACHER] = library.tasks.load_checkpoint(teacher)
+        starts = {}
+        for role, (module, checkpoint) in loaded.items():
+            module = library.student_of(module)
+            path = getattr(module, "pt_path", None)
+            weights = describe(self.store, tensors_of(module), path, checkpoint.get("train_args"))
+            refuse_tainted(self.store, map(self.store.lineage.model, weights.parents))
+            starts[role] = (weights, module)
+        return starts
+
+    def _interrupted(self, path: Path, data: Any) -> tuple[Model, Any]:
+        checkpoint = read_checkpoint(path)
+        found = origins(self.store, fingerprints(checkpoint.tensors).values())
+        if len(found) != 1:
+            raise UnlearnError(
+                f"{str(path)!r} is from a run that this project has not recorded, so the images "
+                "of its first epochs are unknown. Import it with project.import_run(), then "
+                "resume."
+            )
+        refuse_tainted(self.store, found)
+        return self.store.lineage.latest(found[0]), data or checkpoint.arguments["data"]
+
+    def _take(self, data: Any, task: str) -> Dataset | None:
+        data = _located(data, task)
+        if is_copied_before_use(Path(data), task):
+            return None
+        return self.intake.take(data, task, subjects=self.subjects, unreadable="skip")
+
+    def _take_copy(self, data: str, trainer: Any) -> Dataset:
+        """Ultralytics' copy is what counts: it keeps images that the original has since lost."""
+        task, resolved = trainer.args.task, trainer.data
+        return self.intake.take(
+            resolved["train"].parent if task == "classify" else resolved["yaml_file"],
+            task,
+            subjects=self.subjects,
+            unreadable="skip",
+            copied_from=os.path.abspath(data),
+            base=resolved.get("path"),
+        )
+
+
+def _located(data: Any, task: str) -> str:
+    """Where Ultralytics finds a dataset that is given by its bare name."""
+    name = str(data)
+    if os.path.exists(name) or "://" in name:
+        return name
+    if task == "classify":
+        candidates = [library.utils.DATASETS_DIR / name]
+    else:
+        folders = (Path(), library.utils.ROOT / "cfg" / "datasets")
+        candidates = [f / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml") for f in folders]
+    return next((str(path) for path in candidates if os.path.exists(path)), name)
+
+
+def _events_with_callbacks(callbacks: dict[str, list[Any]]) -> list[str]:
+    def is_users(callback: Any) -> bool:
+        return not (getattr(callback, "__module__", None) or "").startswith("ultralytics.")
+
+    others = ("on_predict", "on_export")
+    events = [event for event in callbacks if not event.startswith(others)]
+    return [event for event in events if any(map(is_users, callbacks[event]))]

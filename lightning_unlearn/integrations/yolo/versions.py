@@ -1,0 +1,256 @@
+"""Dataset versions: immutable manifests, each with a folder that Ultralytics can train on."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.integrations.yolo.images import sha256
+from lightning_unlearn.integrations.yolo.layout import Manifest, Placement, build, faults
+from lightning_unlearn.integrations.yolo.parts import Pool
+from lightning_unlearn.store import Store
+from lightning_unlearn.store.ids import hex_tokens
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in one version. ``name`` is None after a purge."""
+
+    hash: str
+    name: str | None
+    version: str
+    split: str
+    annotations: str
+    """The hashes of its annotations, or its class."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What the second of two versions changes. A renamed image is not a change."""
+
+    added: list[Image]
+    removed: list[Image]
+    relabelled: list[Image]
+    moved: list[Image]
+    """Images that changed split."""
+    settings_changed: bool
+
+
+@dataclass(frozen=True)
+class Version:
+    """One state of a dataset.
+
+    Attributes:
+        name: ``v1``, ``v2`` and so on.
+        digest: SHA-256 of the manifest.
+        splits: The number of images in each split.
+        parent: The version that a request cut this one from.
+    """
+
+    name: str
+    digest: str
+    created: datetime
+    splits: dict[str, int]
+    parent: str | None
+    _catalog: "Catalog" = field(repr=False, compare=False)
+    _blob: str = field(repr=False, compare=False)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        content = json.loads(self._catalog.store.journal.ledger.get(self._blob))
+        return Manifest(**content | {"placements": [Placement(*p) for p in content["placements"]]})
+
+    @property
+    def location(self) -> Path:
+        """Where the folder lies, whether or not it has been built."""
+        return self._catalog.folder / "versions" / self.name
+
+    @property
+    def folder(self) -> Path:
+        """The dataset itself. It is built on first use, and again if it was deleted."""
+        if not self.location.exists():
+            pool = self._catalog.pool()
+            with pool.lock:
+                if not self.location.exists():
+                    build(self.location, self.manifest, pool)
+        return self.location
+
+    @property
+    def data_yaml(self) -> Path:
+        """What to give as ``data=``: the ``data.yaml`` or, for classification, the folder."""
+        return self.folder if self.manifest.classifies else self.folder / "data.yaml"
+
+    def images(self) -> list[Image]:
+        pool = self._catalog.pool()
+        return list(self.find(pool, None))
+
+    def find(self, pool: Pool, hashes: set[str] | None) -> Iterator[Image]:
+        for split, target, name in self.manifest.placements:
+            part = pool[name]
+            if hashes is None or not hashes.isdisjoint(part.images):
+                for image, file, row in zip(part.images, part.names, part.rows(), strict=True):
+                    if hashes is None or image in hashes:
+                        own = row.partition(" ")[2]
+                        label = target.partition("/")[2] if self.manifest.classifies else own
+                        yield Image(image, file, self.name, split, label)
+
+    def needs_successor(self, pool: Pool, erased: set[str]) -> bool:
+        """Whether it holds one of the ``erased`` images, or has lost one to a purge."""
+        parts = (pool[placement.part] for placement in self.manifest.placements)
+        return any(None in part.names or not erased.isdisjoint(part.images) for part in parts)
+
+    def compare(self, later: "Version") -> Difference:
+        old, new = _by_hash(self.images()), _by_hash(later.images())
+
+        def changed(facet: str) -> list[Image]:
+            return [
+                copies[0]
+                for image, copies in new.items()
+                if image in old
+                and {getattr(c, facet) for c in copies} != {getattr(c, facet) for c in old[image]}
+            ]
+
+        before, after = self.manifest, later.manifest
+        return Difference(
+            added=[copy for image in new if image not in old for copy in new[image]],
+            removed=[copy for image in old if image not in new for copy in old[image]],
+            relabelled=changed("annotations"),
+            moved=changed("split"),
+            settings_changed=(before.files, before.folders) != (after.files, after.folders),
+        )
+
+    def check(self, *, excused: Collection[str] = ()) -> list[str]:
+        """Hash every file again, and return what differs from the manifest."""
+        pool = self._catalog.pool()
+        if self.manifest.digest(pool) != self.digest:
+            return [f"the manifest in {pool.folder} was changed"]
+        return list(faults(self.location, self.manifest, pool, excused, self._catalog.progress))
+
+    def require_intact(self, excused: Collection[str] = ()) -> None:
+        if found := self.check(excused=excused):
+            raise UnlearnError(
+                f"Version {self.name} was edited on disk: {some(found)}. Put the files back as "
+                f"they were. If only {str(self.location)!r} is affected, delete that folder and "
+                "it is built again. To change data, edit the source and make a new version."
+            )
+
+
+def _by_hash(images: list[Image]) -> dict[str, list[Image]]:
+    copies: dict[str, list[Image]] = {}
+    for image in images:
+        copies.setdefault(image.hash, []).append(image)
+    return copies
+
+
+class Catalog:
+    """The versions in a store, and the sources that they were read from."""
+
+    def __init__(self, store: Store, *, progress: bool = False) -> None:
+        self.store, self.progress = store, progress
+        self.folder = store.path / "yolo"
+
+    def pool(self) -> Pool:
+        self.folder.mkdir(exist_ok=True)
+        return Pool(self.folder / "parts", self._keyed)
+
+    def entries(self, kind: str) -> list[dict[str, Any]]:
+        self.store.journal.refresh()
+        wanted = (entry for entry in self.store.records.others if entry.kind == f"yolo.{kind}")
+        return [entry.payload | {"time": entry.time} for entry in wanted]
+
+    def all(self) -> list[Version]:
+        return [
+            Version(
+                entry["name"],
+                entry["digest"],
+                datetime.fromisoformat(entry["time"]),
+                entry["splits"],
+                entry["parent"],
+                self,
+                entry["manifest"],
+            )
+            for entry in self.entries("version")
+        ]
+
+    def get(self, wanted: "Version | str | int") -> Version:
+        name = wanted.name if isinstance(wanted, Version) else f"v{str(wanted).removeprefix('v')}"
+        versions = {version.name: version for version in self.all()}
+        if name not in versions:
+            raise UnlearnError(
+                f"The store at {self.store.path} has no version {wanted!r}. It has "
+                f"{some(list(versions)) or 'none'}."
+            )
+        return versions[name]
+
+    def sources(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each version's name with a description of a place where it was found."""
+        private = self.store.journal.private
+        return [(entry["version"], private(entry["source"])) for entry in self.entries("source")]
+
+    def origin(self, version: Version) -> str:
+        """The path of the dataset that this version descends from."""
+        while version.parent:
+            version = self.get(version.parent)
+        return next(source["path"] for name, source in self.sources() if name == version.name)
+
+    def add(
+        self,
+        pool: Pool,
+        manifest: Manifest,
+        *,
+        parent: Version | None = None,
+        source: dict[str, Any] | None = None,
+    ) -> Version:
+        """Record a version, or find the one that has the same content and names."""
+        parts = [pool[placement.part] for placement in manifest.placements]
+        digest = manifest.digest(pool)
+        names = json.dumps([name for part in parts for name in part.names])
+        # After a readmission, content that was purged from a version can come back as a new one.
+        epoch = len(self.store.records.readmissions)
+        identity = self._keyed(f"{epoch} {digest} {sha256(names.encode())}")
+        pool.save()
+        journal = self.store.journal
+        with journal.transaction():
+            entries = self.entries("version")
+            name = next((e["name"] for e in entries if e["identity"] == identity), None)
+            if name is None:
+                name = f"v{len(entries) + 1}"
+                splits: Counter[str] = Counter()
+                for placement, part in zip(manifest.placements, parts, strict=True):
+                    splits[placement.split] += len(part.images)
+                if parent is None:
+                    self.store.registry.register("sample", (i for p in parts for i in p.images))
+                journal.append(
+                    "yolo.version",
+                    name=name,
+                    digest=digest,
+                    identity=identity,
+                    splits=splits,
+                    parent=parent.name if parent else None,
+                    manifest=journal.ledger.put(json.dumps(vars(manifest)).encode()),
+                )
+            if source and (name, source) not in self.sources():
+                journal.append("yolo.source", version=name, source=journal.put_private(source))
+        return self.get(name)
+
+    def without(self, version: Version, images: Collection[str]) -> Version:
+        pool, old = self.pool(), version.manifest
+        with pool.lock:
+            pool.sweep()
+            placements = [
+                placement._replace(part=rest.id)
+                for placement in old.placements
+                if (rest := pool.without(pool[placement.part], images))
+            ]
+            return self.add(pool, Manifest(placements, old.files, old.folders), parent=version)
+
+    def _keyed(self, text: str) -> str:
+        return hex_tokens(self.store.registry.tokens("content", [text]))[0]

@@ -1,0 +1,45 @@
+import gc
+
+import pytest
+
+from lightning_unlearn.integrations.yolo import YOLOProject
+from tests.integrations.yolo.offline import keep_ultralytics_offline
+
+keep_ultralytics_offline()
+
+CHARTS = (
+    "engine.trainer.plot_results",
+    "models.yolo.detect.train.plot_labels",
+    "utils.metrics.plot_pr_curve",
+    "utils.metrics.plot_mc_curve",
+    "utils.metrics.ConfusionMatrix.plot",
+)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return YOLOProject(tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def ultralytics():
+    """The real library, less the charts and garbage collections that dwarf a tiny training."""
+    module = pytest.importorskip("ultralytics")
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        for chart in CHARTS:
+            patch.setattr(f"ultralytics.{chart}", lambda *arguments, **keywords: None)
+        yield module
+    gc.unfreeze()
+
+
+@pytest.fixture
+def datasets_folder(ultralytics, tmp_path, monkeypatch):
+    """Where Ultralytics unpacks and converts datasets."""
+    from ultralytics import utils
+    from ultralytics.data import converter
+    from ultralytics.data import utils as data_utils
+
+    for module in (utils, converter, data_utils):
+        monkeypatch.setattr(module, "DATASETS_DIR", tmp_path / "converted")
+    return tmp_path / "converted"
