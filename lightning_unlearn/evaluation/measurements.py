@@ -72,9 +72,9 @@ class Table:
         )
         gap = self._value(estimate.gap(rows, references), rows + references) if retrained else None
         if retrained:
-            fallback = retrained.value, "retrained model"
+            fallback = retrained.value, "retraining"
         elif original and not fallback:
-            fallback = original.value, "original model"
+            fallback = original.value, "the original"
         reference, reference_name = fallback or (None, None)
         self.estimates[name] = estimate
         self.measurements[name] = Measurement(

@@ -24,6 +24,7 @@ _NO_PEERS = (
     "No unseen sample has a class of the forget set, so there is nothing to compare it with. "
     "Pass such samples in test= or unseen=."
 )
+_TELLING_UIS = 0.15
 _LOSS = Performance("loss", higher_is_better=False, fraction=False)
 
 
@@ -85,7 +86,7 @@ class Measurer:
             "lower",
             self._mean_gap() if self.references else NEEDS_RETRAINED,
             fraction=self.metric.fraction,
-            fallback=(0.0, "no gap"),
+            fallback=(0.0, "ideal"),
         )
         self.charts["losses"] = charts.losses(self.forget, self.unseen, self.matching, self.models)
 
@@ -114,7 +115,7 @@ class Measurer:
             if self.originals:
                 score = self._uis(after, bool(whole_classes))
         title = f"Unlearning Impact Score, {'whole classes' if whole_classes else 'samples'}"
-        self.table.add("uis", title, "lower", score, fallback=(0.0, "no impact"))
+        self.table.add("uis", title, "lower", score, fallback=(0.0, "ideal"))
 
     def divergence(self) -> None:
         for name in SETS:
@@ -123,7 +124,7 @@ class Measurer:
             if values is not None:
                 estimate = self.bootstrap.mean(values)
             title = f"Divergence from the retrained outputs, {name} set"
-            self.table.add(f"{name}_divergence", title, "lower", estimate, fallback=(0.0, "none"))
+            self.table.add(f"{name}_divergence", title, "lower", estimate, fallback=(0.0, "ideal"))
 
     def membership(self) -> None:
         matched = self.matching.forget
@@ -202,7 +203,7 @@ class Measurer:
         )
         title = f"Change in {name} through relearning"
         self.table.add(
-            "relearn_gain", title, "match", gain, fraction=fraction, fallback=(0, "none")
+            "relearn_gain", title, "match", gain, fraction=fraction, fallback=(0.0, "no change")
         )
 
     def _add_mean(
@@ -242,6 +243,11 @@ class Measurer:
         if not before.all():
             return f"The original model's test {self.metric.name} is 0, and UIS divides by it."
         values = uis(before, test.values, forget.values, whole_classes=whole_classes)
+        if self.references and values[self.references].mean() > _TELLING_UIS:
+            self.notes.append(
+                "UIS is high even after retraining, so it is a poor guide here: it expects the "
+                "original's test accuracy from a model that never saw these samples."
+            )
         return Estimate(values)
 
     def _attack(self, name: str, title: str, forget: np.ndarray, unseen: np.ndarray) -> None:

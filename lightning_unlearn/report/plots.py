@@ -120,7 +120,7 @@ def _relearning(figure: Figure, chart: Mapping[str, Any], evaluation: Mapping[st
     before = {"original": [original["value"]] * len(chart["steps"])} if original else {}
     _lines(axes, chart["steps"], {**before, **chart["models"]})
     axes.set_xlabel("steps of fine-tuning on other data")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xticks(chart["steps"])
     _metric_axis(figure, axes, evaluation)
 
 

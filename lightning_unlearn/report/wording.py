@@ -12,7 +12,7 @@ def number(value: float, fraction: bool = False) -> str:
         return f"{value:.1%}"
     if value == 0 or 0.001 <= abs(value) < 10:
         return f"{value:.3f}"
-    return f"{value:.1f}" if 10 <= abs(value) < 1e5 else f"{value:.1e}"
+    return f"{value:.1f}" if 10 <= abs(value) < 1e5 else f"{value:.2g}"
 
 
 def difference(value: float, fraction: bool = False, sign: str = "+") -> str:
@@ -30,10 +30,11 @@ def span(interval: Sequence[float], fraction: bool = False, *, gap: bool = False
 def aim(measurement: Mapping[str, Any]) -> str:
     """A metric's direction and reference value, in a few words."""
     direction, reference = measurement["direction"], measurement["reference"]
+    better = f"{direction.capitalize()} is better"
     if reference is None:
-        return "as after retraining" if direction == "match" else f"{direction} is better"
-    value = f"{number(reference, measurement['fraction'])} ({measurement['reference_name']})"
-    return f"near {value}" if direction == "match" else f"{direction} is better; {value}"
+        return "Should match retraining" if direction == "match" else better
+    value = f"{measurement['reference_name']}: {number(reference, measurement['fraction'])}"
+    return f"Should match {value}" if direction == "match" else f"{better}; {value}"
 
 
 def moment(time: str) -> str:

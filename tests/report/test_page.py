@@ -1,0 +1,124 @@
+import json
+import shutil
+from pathlib import Path
+
+import matplotlib as mpl
+import pytest
+
+from lightning_unlearn import Store, UnlearnError, evaluate, verify
+from lightning_unlearn.report import write_report
+from lightning_unlearn.report.files import read_evaluation
+from tests.evaluation.cases import Lookup, numbered
+from tests.evaluation.test_tasks import X
+from tests.report.pages import Page, evaluation, measured_on, request
+from tests.store.building import erase
+
+
+def test_the_whole_report():
+    result = request()
+    with mpl.rc_context({"text.usetex": True}):
+        path = write_report(
+            "out/r.html",
+            measured_on(result.weights_after),
+            result=result,
+            verification=verify(result),
+        )
+        assert mpl.rcParams["text.usetex"]
+    page = Page(path)
+    assert " ".join(page.sections) == (
+        "verdict guarantee open work comparison losses roc groups relearning "
+        "lineage leftovers checks basis measurements"
+    )
+    assert "Indistinguishable from retraining" in page["verdict"]
+    assert "Exact" in page["guarantee"]
+    assert "still in 1 model: tuned" in page["open"] and "still in 1 file" in page["open"]
+    assert "started from no. 1" in page["lineage"] and "holds 1" in page["lineage"]
+    assert str(Path("best.ckpt").resolve()) in page["leftovers"]
+    assert "signature passed" in page["checks"] and "replay not run" in page["checks"]
+    assert f"{evaluation().metrics['test_accuracy']:.1%}" in page["comparison"]
+    assert all(name in page["measurements"] for name in evaluation().measurements)
+    assert evaluation().weights["retrained"][1] in page["measurements"]
+    assert "ann-0017" not in path.read_text()
+    links = [
+        value for _, found in page.tags for key, value in found.items() if key in ("src", "href")
+    ]
+    assert len(links) > 4 and all(link.startswith(("data:", "#")) for link in links)
+
+
+def test_an_evaluation_alone_claims_no_guarantee_and_names_what_is_missing():
+    regression = evaluate(Lookup(X[:, 0]), **numbered(X[:, 1], 1, 40))
+    page = Page(regression.to_html("r.html"))
+    assert "Too few samples to tell" in page["verdict"] and "None stated" in page["guarantee"]
+    assert all(reason in page["measurements"] for reason in regression.missing.values())
+    assert not {"groups", "lineage", "checks"} & set(page.sections)
+
+
+def test_the_page_tells_how_the_request_stands_now():
+    result = request()
+    store = Store("unlearn")
+    store.retire("tuned")
+    Path("best.ckpt").unlink()
+    store.readmit(["ann-0017"], reason="consent renewed")
+    page = Page(write_report("r.html", result=result.receipt))
+    assert "Not measured" in page["verdict"]
+    assert "tuned" not in page["open"] and "Readmitted since" in page["open"]
+    assert "checks were not run" in page["open"]
+    assert "1 could not be found" in page["leftovers"]
+
+
+def test_a_receipt_without_its_store():
+    shutil.copy(request().receipt, "receipt.json")
+    page = Page(write_report("r.html", result="receipt.json", verification=verify("receipt.json")))
+    assert "store could not be read" in page["open"] and "1 model: tuned" in page["open"]
+    assert "lineage" not in page.sections and "journal not run" in page["checks"]
+
+
+def test_a_failed_check_or_an_altered_receipt_takes_the_guarantee_away():
+    result = request()
+    for path in Path("unlearn/objects").iterdir():
+        path.write_bytes(b"swapped")
+    page = Page(write_report("r.html", result=result, verification=verify(result)))
+    assert "Not confirmed" in page["guarantee"] and "files failed" in page["checks"]
+    result.receipt.write_text(
+        json.dumps(json.loads(result.receipt.read_text()) | {"outstanding": []})
+    )
+    page = Page(write_report("r.html", result=result))
+    assert "the receipt was altered" in page["guarantee"] and "work" not in page.sections
+
+
+def test_evidence_about_something_else_is_refused():
+    result = request()
+    with pytest.raises(UnlearnError, match=r"measured the weights \w{12}, but request 1 left hash"):
+        evaluation().to_html("r.html", result=result)
+    later = erase(Store("unlearn"), ["b"], "base", ["c"])
+    with pytest.raises(UnlearnError, match=r"verification= is about the receipt .*request-2"):
+        write_report("r.html", result=result, verification=verify(later))
+    assert not Path("r.html").exists()
+
+
+def test_another_kind_of_file_is_never_written_over():
+    result = request()
+    before = result.receipt.read_bytes()
+    with pytest.raises(UnlearnError, match="is not an HTML file"):
+        write_report(result.receipt, result=result)
+    with pytest.raises(UnlearnError, match="is not a saved evaluation"):
+        evaluation().to_json(result.receipt)
+    with pytest.raises(UnlearnError, match="not the name of a file"):
+        write_report("unlearn", result=result)
+    assert result.receipt.read_bytes() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_evaluation_reads_back(encoding):
+    path = evaluation().to_json(evaluation().to_json("e.json"))
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_evaluation(path) == json.loads(json.dumps(evaluation().to_dict()))
+
+
+def test_it_prints_in_a_terminal_and_a_notebook():
+    lines = repr(evaluation()).splitlines()
+    assert lines[0] == "Indistinguishable from retraining at this sample size"
+    rows = [line.split() for line in lines]
+    assert ["original", "unlearned", "retrained", "gap"] in rows
+    assert ["forget_accuracy", "100.0%", "0.0%", "0.0%", "0.0", "pt"] in rows
+    assert "<td>forget_accuracy</td><td>100.0%</td>" in evaluation()._repr_html_()
