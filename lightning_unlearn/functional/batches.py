@@ -38,6 +38,11 @@ def pick_rows(batch: Any, rows: Sequence[int]) -> Any:
     return pick(batch) if isinstance(batch, _ARRAYS) else map_fields(batch, pick)
 
 
+def copied_batch(batch: Any) -> Any:
+    """A copy that a step or a hook may change in place."""
+    return batch.clone() if isinstance(batch, Tensor) else map_fields(batch, copied_batch)
+
+
 def map_fields(value: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of a container with ``function`` applied to each field; anything else as it is."""
     if isinstance(value, MutableMapping):

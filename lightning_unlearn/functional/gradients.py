@@ -1,7 +1,7 @@
 """Gradients as dictionaries of tensors, keyed by parameter name."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.functional.batches import count_rows
 
 Vector = dict[str, Tensor]
 """One point or direction in the space of a model's trainable parameters."""
@@ -44,6 +45,23 @@ def gradient(loss: Tensor, parameters: Mapping[str, Tensor], *, graph: bool = Fa
         loss, list(parameters.values()), create_graph=graph, materialize_grads=True
     )
     return {name: widened(part.to_dense()) for name, part in zip(parameters, parts, strict=True)}
+
+
+def mean_gradient(
+    loss: Callable[[Any], Tensor],
+    parameters: Mapping[str, Tensor],
+    batches: Iterable[Any],
+    transform: Callable[[Tensor], Tensor] = widened,
+) -> Vector:
+    """The mean of the batches' (transformed) gradients, each weighted by its number of samples."""
+    total: Vector = {}
+    samples = 0
+    for batch in batches:
+        count = count_rows(batch)
+        samples += count
+        for name, part in gradient(loss(batch), parameters).items():
+            total[name] = transform(part) * count + total.get(name, 0)
+    return {name: part / samples for name, part in total.items()}
 
 
 def inner(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:

@@ -46,7 +46,7 @@ def orthograd_direction(
     if count_rows(forget_batch) == 0:
         raise UnlearnError("The forget batch is empty. Pass at least one sample to forget.")
     with evaluating(model), torch.enable_grad():
-        per_sample = PerSampleGradients(model, loss_fn, even=True, tolerance=_tolerance(model))
+        per_sample = PerSampleGradients(model, loss_fn, even=True, tolerance=check_tolerance(model))
         forget = gradient(loss_fn(model, forget_batch), per_sample.parameters)
         rows, gram = per_sample(retain_batch)
     direction = combined_direction(rows, gram, forget, alpha)
@@ -59,6 +59,11 @@ def combined_direction(rows: GradientRows, gram: Tensor, forget: Vector, alpha: 
         along = span_coefficients(gram, rows.dot(forget), _precision_of(forget))
         direction = rows.combine(alpha + (1 - alpha) * along)
     return {name: part.sub_(forget[name], alpha=1 - alpha) for name, part in direction.items()}
+
+
+def orthogonal_part(rows: GradientRows, gram: Tensor, vector: Vector) -> Vector:
+    """What is left of ``vector`` after its projection on G's rows is taken away."""
+    return {name: part.neg_() for name, part in combined_direction(rows, gram, vector, 0).items()}
 
 
 def span_coefficients(gram: Tensor, products: Tensor, precision: torch.finfo) -> Tensor:
@@ -83,7 +88,8 @@ def _precision_of(vector: Vector) -> torch.finfo:
     return max((torch.finfo(part.dtype) for part in vector.values()), key=lambda info: info.eps)
 
 
-def _tolerance(model: nn.Module) -> float:
+def check_tolerance(model: nn.Module) -> float:
+    """How far rounding may take a fast path's gradient from the one-at-a-time reference."""
     halved = any(
         parameter.element_size() == 2 or torch.is_autocast_enabled(parameter.device.type)
         for parameter in model.parameters()

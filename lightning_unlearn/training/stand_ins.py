@@ -62,8 +62,8 @@ class TrainerStandIn:
         if name in _WITHOUT_A_TRAINER:
             return _WITHOUT_A_TRAINER[name]
         raise _NoTrainer(
-            f"{type(self.lightning_module).__name__} reads self.trainer.{name}, but has no Trainer. "
-            "Set model.trainer = trainer, or pass task= with loss(model, batch)."
+            f"{type(self.lightning_module).__name__} reads self.trainer.{name}, but has no "
+            "Trainer. Set model.trainer = trainer, or pass task= with loss(model, batch)."
         )
 
     @cached_property

@@ -1,0 +1,60 @@
+"""Solving with the Hessian of a loss, through products with it alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_unlearn.functional.gradients import Vector, blend, gradient, inner, mean_gradient
+
+
+def hessian_product(
+    loss: Callable[[Any], Tensor], parameters: Vector, batches: Sequence[Any], vector: Vector
+) -> Vector:
+    """The Hessian of the mean loss over the batches' samples, times ``vector``."""
+
+    def slope(batch: Any) -> Tensor:
+        parts = gradient(loss(batch), parameters, graph=True)
+        # A loss that is linear in every parameter has a gradient with no graph.
+        anchor = next(iter(parameters.values())).flatten()[0] * 0
+        return sum(((part * vector[name]).sum() for name, part in parts.items()), anchor)
+
+    # The fused attention and recurrent kernels cannot be differentiated twice.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        return mean_gradient(slope, parameters, batches)
+
+
+def conjugate_gradients(
+    product: Callable[[Vector], Vector],
+    target: Vector,
+    damping: float,
+    iterations: int,
+    tolerance: float,
+) -> tuple[Vector, float]:
+    """Solve ``(H + damping * I) x = target``. Returns x and the damping that it took.
+
+    Where H curves downwards, as a network's does, the damping is raised and the solve starts over.
+    """
+    while True:
+        solution = {name: torch.zeros_like(part) for name, part in target.items()}
+        residual = heading = target
+        squared = first = inner(target, target)
+        for _ in range(iterations):
+            if not tolerance**2 * first < squared < math.inf:
+                return solution, damping
+            bent, reach = blend(1, product(heading), damping, heading), inner(heading, heading)
+            curvature = inner(heading, bent)
+            if not curvature > 0:
+                break
+            solution = blend(1, solution, squared / curvature, heading)
+            residual = blend(1, residual, -squared / curvature, bent)
+            before, squared = squared, inner(residual, residual)
+            heading = blend(1, residual, squared / before, heading)
+        else:
+            return solution, damping
+        if not math.isfinite(curvature):
+            return solution, damping
+        damping = max(4 * (damping - curvature / reach), 1e-8)

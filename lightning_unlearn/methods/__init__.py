@@ -1,0 +1,69 @@
+"""The ways to unlearn. Only ``SISA`` and ``Retrain`` are exact."""
+
+from typing import Any
+
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.methods.approximate import LossMethod
+from lightning_unlearn.methods.base import Method
+from lightning_unlearn.methods.driver.context import Context
+from lightning_unlearn.methods.driver.goals import Suppress
+from lightning_unlearn.methods.finetune import FineTune
+from lightning_unlearn.methods.gradient_ascent import GradientAscent
+from lightning_unlearn.methods.influence import InfluenceUpdate
+from lightning_unlearn.methods.neggrad_plus import NegGradPlus
+from lightning_unlearn.methods.orthograd import OrthoGrad
+from lightning_unlearn.methods.own import OwnMethod
+from lightning_unlearn.methods.retrain import Retrain
+from lightning_unlearn.methods.salun import SalUn
+from lightning_unlearn.methods.scrub import SCRUB
+from lightning_unlearn.methods.sisa import SISA
+from lightning_unlearn.methods.ssd import SSD
+
+__all__ = [
+    "SCRUB",
+    "SISA",
+    "SSD",
+    "Context",
+    "FineTune",
+    "GradientAscent",
+    "InfluenceUpdate",
+    "LossMethod",
+    "Method",
+    "NegGradPlus",
+    "OrthoGrad",
+    "Retrain",
+    "SalUn",
+    "Suppress",
+]
+
+_BY_NAME: dict[str, type[Method]] = {
+    method.name: method
+    for method in (
+        SISA,
+        Retrain,
+        OrthoGrad,
+        GradientAscent,
+        NegGradPlus,
+        FineTune,
+        InfluenceUpdate,
+        SCRUB,
+        SSD,
+        SalUn,
+    )
+}
+
+
+def resolve_method(method: Any) -> Method:
+    """From a name, a ``Method``, or any other object with ``guarantee`` and ``run(context)``."""
+    if isinstance(method, Method):
+        return method
+    if isinstance(method, str) and method in _BY_NAME:
+        return _BY_NAME[method]()
+    if isinstance(method, type):
+        raise UnlearnError(f"method= is a class. Pass an instance: {method.__name__}().")
+    if callable(getattr(method, "run", None)):
+        return OwnMethod.around(method)
+    raise UnlearnError(
+        f"method={method!r} is unknown. Use one of {some(_BY_NAME, len(_BY_NAME))}, or an "
+        "instance of a class from lightning_unlearn.methods."
+    )

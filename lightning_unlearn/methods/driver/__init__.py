@@ -1,0 +1,1 @@
+"""What the approximate methods share: their data, goals, guard and search for a step size."""

@@ -1,0 +1,81 @@
+"""Unlearning through LoRA adapters that are merged afterwards."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from lightning_unlearn.errors import UnlearnError, require, some
+from lightning_unlearn.training.patching import patched
+
+
+def adaptable_layers(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
+    """The layers that get an adapter: those named, else every one whose weight is trainable."""
+    require("peft", extra="hf", purpose="lora_rank")
+    if any(hasattr(module, "lora_A") for module in model.modules()):
+        raise UnlearnError(
+            f"{type(model).__name__} already has LoRA adapters, so lora_rank cannot add more. "
+            "Leave it out to change those adapters, or merge them first with merge_and_unload()."
+        )
+    # Merging into a shared weight would also change its other use, which had no adapter.
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if name and _is_adaptable(module) and uses[module.weight] == 1
+    }
+    if targets is None:
+        names = [name for name, layer in layers.items() if layer.weight.requires_grad] or [*layers]
+    else:
+        found = {t: [n for n in layers if n == t or n.endswith(f".{t}")] for t in targets}
+        if missing := [target for target, matches in found.items() if not matches]:
+            raise UnlearnError(
+                f"lora_targets {some(missing)} match no layer that can take an adapter. "
+                f"Use the ends of names such as {some(list(layers))}."
+            )
+        names = [name for matches in found.values() for name in matches]
+    if not names:
+        raise UnlearnError(
+            f"{type(model).__name__} has no linear or convolution layer with a floating-point "
+            "weight of its own, so an adapter could not be merged. Leave lora_rank out."
+        )
+    return names
+
+
+@contextmanager
+def merged_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) -> Iterator[None]:
+    """Attach adapters, and merge them on leaving: one that stayed could be switched off."""
+    peft = require("peft", extra="hf", purpose="lora_rank")
+    layers = {name: model.get_submodule(name) for name in adaptable_layers(model, targets)}
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, layers))
+    )
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        # The fused Transformer layer reads its weights directly, past any adapter.
+        torch.backends.mha.set_fastpath_enabled(False)
+        with patched(model, peft_config={}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out|Already found a `peft_config`")
+            peft.inject_adapter_in_model(config, model)
+        yield
+        for name in layers:
+            model.get_submodule(name).merge()  # type: ignore[operator]
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+
+
+def _is_adaptable(module: nn.Module) -> bool:
+    # Exact types: a subclass may be quantised, or be used without its forward.
+    convolution = type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    if convolution and (module.groups != 1 or module.padding_mode != "zeros"):
+        return False
+    if convolution and set(module.dilation) != {1}:  # type: ignore[arg-type]
+        return False
+    known = convolution or type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+    return known and type(module.weight) is nn.Parameter and module.weight.is_floating_point()

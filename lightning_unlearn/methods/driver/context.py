@@ -1,0 +1,194 @@
+"""What an approximate method works with, and what it reports."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.batches import prepared
+from lightning_unlearn.evaluation.isolation import own_randomness
+from lightning_unlearn.functional.batches import copied_batch, count_rows
+from lightning_unlearn.functional.gradients import Vector, evaluating, gradient, trainable
+from lightning_unlearn.methods.driver.overlap import Erasures, digests_in, leave_out, refuse_overlap
+from lightning_unlearn.methods.driver.sets import SampleSet
+from lightning_unlearn.training.patching import do_nothing
+from lightning_unlearn.training.tasks import ModuleTask, Task
+
+
+@dataclass
+class Outcome:
+    """How a method ended. Unless ``met``, the weights are as they were.
+
+    Attributes:
+        before, after: Losses and accuracies. After a miss, ``after`` is the nearest safe attempt.
+        samples: Sample visits spent on gradients.
+        details: Facts for the result and the receipt, such as the steps and their last size.
+    """
+
+    met: bool = False
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
+    samples: int = 0
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Context:
+    """One model and its data, for the length of one method's run.
+
+    Args:
+        model: Changed in place.
+        forget, retain, held_out: Loaders, or anything else that ``evaluate`` takes.
+        task: By default, the module's own ``training_step`` and ``forward``.
+        place: Moves a batch to the model's device.
+        precision: Opens the context for a forward pass, such as ``torch.autocast``.
+        log: Called with some metrics and the number of the step.
+        batch_size: For the forget and retain sets. By default, their loaders'.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forget: Any,
+        retain: Any = None,
+        held_out: Any = None,
+        *,
+        task: Task | None = None,
+        place: Callable[[Any], Any] | None = None,
+        precision: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        log: Callable[[Mapping[str, float], int], None] = do_nothing,
+        batch_size: int | None = None,
+    ) -> None:
+        self.model, self.task = model, task or ModuleTask()
+        self.place = place or partial(prepared, model)
+        self.precision, self.log = precision, log
+        self.forget = SampleSet("forget", forget, self.place, batch_size)
+        self._retain = (
+            None if retain is None else SampleSet("retain", retain, self.place, batch_size)
+        )
+        self.held_out = None if held_out is None else SampleSet("held-out", held_out, self.place)
+        self.outcome = Outcome()
+        self._start: dict[Tensor, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._kept_apart = False
+
+    @property
+    def has_retain(self) -> bool:
+        return self._retain is not None
+
+    @property
+    def retain(self) -> SampleSet:
+        if self._retain is None:
+            raise UnlearnError(
+                "This method needs samples to keep, and the retain set is missing. Pass retain=, "
+                "a loader that may be small or come from similar data, or use 'gradient_ascent'."
+            )
+        return self._retain
+
+    @property
+    def parameters(self) -> Vector:
+        """The trainable parameters, by name."""
+        return trainable(self.model)
+
+    @cached_property
+    def forget_digests(self) -> set[bytes]:
+        return digests_in(self.forget)
+
+    def keep_apart(self, *, checked: bool = False, erased: Erasures | None = None) -> None:
+        """Refuse sets that overlap, unless ``checked``, and keep erased rows out from then on."""
+        if not self._kept_apart:
+            others = [data for data in (self._retain, self.held_out) if data]
+            if not checked:
+                refuse_overlap([self.forget, *others])
+            forgotten = self.forget_digests
+            for data in others:
+                leave_out(data, forgotten, erased)
+            self._kept_apart = True
+
+    def loss(self, batch: Any) -> Tensor:
+        return self.call(self.task.loss, batch)
+
+    def predict(self, batch: Any) -> Any:
+        return self.call(self.task.predict, batch)
+
+    def call(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """``function(model, batch)`` at the Trainer's precision, on a copy that it may change."""
+        if torch.is_grad_enabled():
+            self.outcome.samples += count_rows(batch)
+        with self.precision():
+            return function(self.model, copied_batch(batch))
+
+    def gradient(self, loss: Tensor) -> Vector:
+        return gradient(loss, self.parameters)
+
+    @contextmanager
+    def original(self) -> Iterator[None]:
+        """The model with its starting weights and no gradients: a teacher without a second model."""
+        with (
+            torch.no_grad(),
+            self.wearing({p: self._start.get(p) for p in self.model.parameters()}),
+        ):
+            # A LoRA adapter that was attached since then has no starting weights to go back to.
+            added = {
+                p: torch.zeros_like(p) for p in self.parameters.values() if p not in self._start
+            }
+            with self.wearing(added):
+                yield
+
+    @contextmanager
+    def wearing(self, values: Mapping[Any, Tensor | None]) -> Iterator[None]:
+        """Point parameters at other values for a while, without copying any."""
+        own = {parameter: parameter.data for parameter in values}
+        try:
+            for parameter, value in values.items():
+                parameter.data = parameter.data if value is None else value
+            yield
+        finally:
+            for parameter, value in own.items():
+                parameter.data = value
+
+    @contextmanager
+    def attempt(self, seed: int, *, changes: Iterable[Tensor]) -> Iterator[Outcome]:
+        """Isolate a run. Unless it ends with ``outcome.met``, the weights are put back.
+
+        Args:
+            changes: The parameters that the run might change.
+        """
+        model, self.outcome = self.model, Outcome()
+        flags = {p: (p.requires_grad, p.grad) for p in model.parameters()}
+        self._start = {p: p.detach().clone() for p in changes}
+        self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        loaders = [data.loader for data in (self.forget, self._retain, self.held_out) if data]
+        try:
+            with own_randomness(seed, loaders), evaluating(model), torch.enable_grad():
+                for parameter in flags:
+                    parameter.grad = None
+                yield self.outcome
+        except BaseException:
+            self.outcome.met = False
+            raise
+        finally:
+            for parameter, (requires_grad, grad) in flags.items():
+                parameter.requires_grad, parameter.grad = requires_grad, grad
+            if not self.outcome.met:
+                self._restore()
+            self._start, self._buffers = {}, {}
+
+    def has_moved(self) -> bool:
+        return not all(torch.equal(now, start) for now, start in self._with_starts())
+
+    @torch.no_grad()
+    def _restore(self) -> None:
+        for now, start in self._with_starts():
+            now.copy_(start)
+
+    def _with_starts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._start.items()
+        for name, buffer in self.model.named_buffers():
+            if name in self._buffers and buffer.shape == self._buffers[name].shape:
+                yield buffer, self._buffers[name]

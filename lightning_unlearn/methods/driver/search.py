@@ -1,0 +1,191 @@
+"""Moving the weights until the goal is met, with no step size given."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_unlearn.functional.gradients import Vector, length, widened
+from lightning_unlearn.methods.driver.context import Context
+from lightning_unlearn.methods.driver.goals import MatchUnseen, Suppress
+from lightning_unlearn.methods.driver.monitor import Check, Monitor
+
+Direction = Callable[[Any, Any], Vector]
+"""From a forget batch and a retain batch to a vector of about unit length to move against."""
+
+_FIRST_EFFECT = 0.01
+"""The first step changes the loss by about this share of what the model knows."""
+_PLANNED_STEPS = 20
+_MOST_ROLLBACKS = 4
+_HALVINGS = 7
+
+
+class Weights:
+    """The trainable parameters, with 32-bit copies where small steps would round away."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._parameters = parameters
+        self.values = {name: widened(p.detach()) for name, p in parameters.items()}
+
+    def copy(self) -> Vector:
+        return {name: value.clone() for name, value in self.values.items()}
+
+    def set(self, point: Vector, direction: Vector | None = None, size: float = 0.0) -> None:
+        """Go to ``point + size * direction``."""
+        for name, value in self.values.items():
+            value.copy_(point[name])
+            if direction is not None:
+                value.add_(direction[name], alpha=size)
+            if value.dtype != self._parameters[name].dtype:
+                self._parameters[name].detach().copy_(value)
+
+
+def along(
+    monitor: Monitor,
+    move: Callable[[float], None],
+    low: float,
+    high: float,
+    check: Check,
+    step: int,
+) -> tuple[float, Check]:
+    """Bisect between a point that falls short and one that goes too far, which ``check`` is of.
+
+    Leaves the weights at the first point that is just right, else the least that met the goal,
+    else the furthest that did no harm.
+    """
+    best = (high, check)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        move(middle)
+        check = monitor.check(step)
+        if check.met and not check.standing.overshot:
+            return middle, check
+        if check.met or not (check.fault or best[1].met):
+            best = (middle, check)
+        low, high = (low, middle) if check.met or check.fault else (middle, high)
+    move(best[0])
+    return best
+
+
+def widen(
+    context: Context, monitor: Monitor, move: Callable[[float], None], first: float, most: float
+) -> tuple[float, Check]:
+    """For a method that is one move of some strength: double it until it suffices, then bisect."""
+    low, strength = 0.0, first
+    for trial in range(1, 64):
+        move(strength)
+        check = monitor.check(1)
+        context.log(check.metrics | {"strength": strength}, trial)
+        if check.fault or check.met or strength >= most or monitor.goal is None:
+            break
+        low, strength = strength, min(2 * strength, most)
+    if monitor.goal is not None and (check.fault or check.standing.overshot):
+        if check.fault:
+            context.outcome.details["guard"] = check.fault
+        return along(monitor, move, low, strength, check, 1)
+    return strength, check
+
+
+class Descent:
+    """Steps against a direction, and checks every few steps.
+
+    A trial of the first step sets the size. It then grows while the goal comes nearer too slowly.
+    After a check that finds harm, the weights go back to the last good ones and the size is halved.
+    """
+
+    def __init__(
+        self, context: Context, monitor: Monitor, direction: Direction, *, uses_retain: bool
+    ) -> None:
+        self._context, self._monitor, self._direction = context, monitor, direction
+        self._weights = Weights(context.parameters)
+        self._retain: Iterator[Any] | None = context.retain.endless() if uses_retain else None
+        self._turn = 0
+
+    def run(self, max_steps: int, fixed_size: float | None) -> Check:
+        """Returns the check of the weights that it ends on."""
+        context, monitor, weights = self._context, self._monitor, self._weights
+        details = context.outcome.details
+        good, good_weights = monitor.first, weights.copy()
+        size, ceiling, tried, kept, rollbacks = fixed_size, math.inf, 0, 0, 0
+        while tried < max_steps and not good.met:
+            batches, taken, fault = monitor.pending_batches(good), 0, None
+            while taken < self._steps_between_checks() and tried < max_steps and not fault:
+                direction = self._next_direction(batches)
+                tried, taken = tried + 1, taken + 1
+                if not math.isfinite(reach := length(direction)):
+                    fault = "the gradient was no longer finite"
+                elif reach:
+                    size = size or self._calibrated(direction)
+                    weights.set(weights.values, direction, -size)
+            check = Check(good.standing, {}, fault) if fault else monitor.check(kept + taken)
+            context.log(check.metrics | {"step_size": size or 0.0}, tried)
+            if check.fault:
+                details["guard"] = check.fault
+            if monitor.goal and not fixed_size and check.standing.distance <= 0:
+                check = self._shortened(good_weights, check, kept + taken)
+            if check.fault:
+                weights.set(good_weights)
+                rollbacks += 1
+                if fixed_size or not size or rollbacks > _MOST_ROLLBACKS:
+                    details.update(steps=kept, step_size=size, rollbacks=rollbacks)
+                    return Check(good.standing, good.metrics, check.fault)
+                size = ceiling = size / 2
+                continue
+            if size and not (fixed_size or check.met):
+                size = min(size * self._growth(good, check, taken, max_steps), ceiling)
+            good, good_weights, kept = check, weights.copy(), kept + taken
+        details.update(steps=kept, step_size=size, rollbacks=rollbacks)
+        return good
+
+    def _next_direction(self, batches: list[Any]) -> Vector:
+        forget = self._context.place(batches[self._turn % len(batches)])
+        retain = None if self._retain is None else next(self._retain)
+        self._turn += 1
+        return self._direction(forget, retain)
+
+    def _steps_between_checks(self) -> int:
+        """So that checking costs at most half as much as stepping, within limits."""
+        per_step = self._context.outcome.samples / max(self._turn, 1)
+        return min(max(round(self._monitor.cost / (2 * per_step)), 1), 5) if self._turn else 1
+
+    def _calibrated(self, direction: Vector) -> float:
+        """The largest size, to a factor of two, at which this step has only a slight effect."""
+        weights, monitor = self._weights, self._monitor
+        start, before, allowed = weights.copy(), monitor.probe(), _FIRST_EFFECT * monitor.knowledge
+
+        def is_slight(size: float) -> bool:
+            weights.set(start, direction, -size)
+            return bool(((monitor.probe() - before).abs() <= allowed).all())
+
+        scale = (length(start) or 1.0) / length(direction)
+        size = 1e-3 * scale
+        if is_slight(size):
+            while size < 0.05 * scale and is_slight(2 * size):
+                size *= 2
+        else:
+            while size > 1e-9 * scale and not is_slight(size := size / 2):
+                pass
+        weights.set(start)
+        return size
+
+    def _growth(self, before: Check, after: Check, steps: int, max_steps: int) -> float:
+        if isinstance(self._monitor.goal, MatchUnseen | Suppress):
+            gained = before.standing.distance - after.standing.distance
+            gained /= self._monitor.first.standing.distance
+        elif self._monitor.goal is None:
+            return 1.0
+        else:
+            gained = after.metrics["forget_loss"] - before.metrics["forget_loss"]
+            gained /= self._monitor.knowledge
+        pace = gained / steps * min(_PLANNED_STEPS, max_steps / 2)
+        return 1.5 if pace < 0.5 else 0.7 if pace > 2 else 1.0
+
+    def _shortened(self, good_weights: Vector, check: Check, step: int) -> Check:
+        """If the last steps went past the goal, take only a part of them."""
+        if not (check.fault or check.standing.overshot):
+            return check
+        weights = self._weights
+        change = {name: value - good_weights[name] for name, value in weights.values.items()}
+        move = lambda share: weights.set(good_weights, change, share)  # noqa: E731
+        return along(self._monitor, move, 0.0, 1.0, check, step)[1]

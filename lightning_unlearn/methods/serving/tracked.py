@@ -1,0 +1,102 @@
+"""An approximate request on a model whose training a callback recorded."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.functional.weights import State
+from lightning_unlearn.methods.serving.selection import Selection, Share
+from lightning_unlearn.methods.serving.work import ApproximateWork
+from lightning_unlearn.requests.sweep import WEIGHTS, member_role
+from lightning_unlearn.sisa.loading import ensemble_of
+from lightning_unlearn.sisa.publishing import sight_ensemble
+from lightning_unlearn.store import Model
+from lightning_unlearn.store.numbers import NO_NUMBERS, union
+from lightning_unlearn.training.job import Job
+from lightning_unlearn.training.preflight import note_unchecked_validation
+from lightning_unlearn.training.stored_weights import (
+    Start,
+    check_architecture,
+    read_weights,
+    save_weights,
+    weights_file,
+)
+
+if TYPE_CHECKING:
+    from lightning_unlearn.methods.approximate import GuidedMethod
+
+
+class TrackedWork(ApproximateWork):
+    def __init__(self, job: Job, method: "GuidedMethod") -> None:
+        super().__init__(job, method)
+        if job.record.weights is None:
+            raise UnlearnError(
+                f"The fit of {job.record.label!r} did not finish, so the store has no weights to "
+                "change. Finish the fit, or retire the model."
+            )
+        self._selection = Selection(job, needs_retain=method.needs_retain)
+        self.service.samples_full = sum(run.samples_trained for run in job.trained_runs)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        note_unchecked_validation(self.job)
+        return self._selection.shares()
+
+    def samples_to_forget(self) -> int:
+        return len(self._selection.targets)
+
+    def weights_for(self, share: Share) -> State:
+        job = self.job
+        role = WEIGHTS if share.shard is None else member_role(share.shard)
+        state = read_weights(job.store, job.record, self._start, role)
+        check_architecture(job.module, state, job.record.label)
+        return state
+
+    def draft(self, request: int, states: dict[int | None, State]) -> Model:
+        job, old, store = self.job, self.job.record, self.job.store
+        with store.journal.transaction():
+            draft = store.recording.begin_model(
+                old.name,
+                old.kind,
+                recipe=old.recipe,
+                parents=old.parents,
+                runs=old.runs,
+                files=old.files,
+                replaces=old,
+                request=request,
+                forgotten=union([store.journal.set(old.forgotten), self._selection.targets]),
+                gap=old.gap,
+            )
+            for share in self.shares:
+                self._record_exposure(draft, share)
+            if None in states:
+                self.service.weights_after = save_weights(store, draft, states[None], self._start)
+                return draft
+            for shard, state in states.items():
+                assert shard is not None
+                store.recording.add_file(
+                    draft, weights_file(state, self._start), member_role(shard)
+                )
+        factory = job.tracking.model_factory
+        ensemble = ensemble_of(store, draft, job.module, self._start, "mean", factory)
+        self.service.weights_after = sight_ensemble(store, draft, ensemble, self._start)
+        return draft
+
+    @cached_property
+    def _start(self) -> Start:
+        return Start.of(self.job.store, self.job.record)
+
+    def _record_exposure(self, draft: Model, share: Share) -> None:
+        """Samples that reach the weights only through this request must be traceable too."""
+        trained = NO_NUMBERS if share.newly_trained is None else share.newly_trained
+        steering = NO_NUMBERS if share.steering is None else share.steering
+        if not (len(trained) or len(steering)):
+            return
+        recording = self.job.store.recording
+        run = recording.begin_run(draft, members=trained, val_members=steering, shard=share.shard)
+        if len(trained):
+            recording.add_visits(run, "train", 0, [trained])
+        if len(steering):
+            recording.add_visits(run, "validate", 0, [steering])
+            recording.mark_steered(run)
+        recording.finish_run(run)
