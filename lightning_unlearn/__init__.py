@@ -10,7 +10,9 @@ from lightning_unlearn._version import __version__
 from lightning_unlearn.errors import UnlearnError, UnlearnWarning
 
 if TYPE_CHECKING:
+    from lightning_unlearn.audit import verify
     from lightning_unlearn.callbacks import LineageCallback, SISACallback
+    from lightning_unlearn.evaluation import evaluate
     from lightning_unlearn.functional.weights import weights_hash
     from lightning_unlearn.loop import UnlearnLoop
     from lightning_unlearn.requests import UnlearnResult
@@ -38,7 +40,9 @@ __all__ = [
     "UnlearnResult",
     "UnlearnWarning",
     "__version__",
+    "evaluate",
     "load",
+    "verify",
     "weights_hash",
 ]
 

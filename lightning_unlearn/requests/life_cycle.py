@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.errors import UnlearnError, some, warn
 from lightning_unlearn.requests.keys import signing_key
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.requests.receipts import make_receipt, objects_on_disk
@@ -19,6 +19,7 @@ from lightning_unlearn.requests.result import Service, Status, UnlearnResult
 from lightning_unlearn.requests.sweep import sweep
 from lightning_unlearn.store import Erased, Guarantee, Leftover, Model, Store
 from lightning_unlearn.store.files import write_atomically
+from lightning_unlearn.store.id_files import did_you_mean
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.records import RequestRecord
@@ -44,6 +45,8 @@ def open_request(
         cycle = LifeCycle(store, ids, subjects, dry_run=dry_run, started=started)
         if unknown == "raise":
             cycle.refuse_unknown()
+        elif suggestion := cycle.suggestion():
+            warn(f"Some ids are unknown, and their rows stay if they are misspelt. {suggestion}")
         try:
             yield cycle
         except BaseException:
@@ -94,6 +97,12 @@ class LifeCycle:
         names = self.ids + self.subjects
         return [names[place] for place in np.flatnonzero(self._is_unknown)]
 
+    def suggestion(self) -> str:
+        """Spellings of the unknown ids and subjects that the store does know."""
+        unknown = set(self.unknown)
+        ids, subjects = ([n for n in names if n in unknown] for names in (self.ids, self.subjects))
+        return did_you_mean(self.store, ids, subjects) if unknown else ""
+
     def refuse_unknown(self) -> None:
         split = len(self.ids)
         parts = [
@@ -109,7 +118,7 @@ class LifeCycle:
                 f"Unknown {' and '.join(parts)}: the store at {self.store.path} has never recorded "
                 "them, so nothing was erased. Check the spelling ('007' is not '7') and the "
                 "callback's ids= and subjects=, or pass unknown='record' to go on and bar them "
-                "from future training."
+                f"from future training. {self.suggestion()}".rstrip()
             )
 
     def needs(self, model: Model, guarantee: Guarantee) -> bool:
@@ -119,7 +128,7 @@ class LifeCycle:
             return True
         if guarantee == "exact":
             return bool(lineage.gap(model))
-        return self.store.is_in_doubt(model, self.request)
+        return self.store.is_in_doubt(model, self.own, self.request)
 
     def record(self) -> int:
         """Write the request down, which bars its samples at once. Returns its number."""

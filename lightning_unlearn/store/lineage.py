@@ -14,11 +14,12 @@ from lightning_unlearn.store.numbers import (
     without,
 )
 from lightning_unlearn.store.records import Guarantee, Model, Run, Use
+from lightning_unlearn.store.registry import Registry
 
 
 class Lineage:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, registry: Registry) -> None:
+        self._journal, self._registry = journal, registry
 
     def model(self, number: int) -> Model:
         return self._journal.records.models[number]
@@ -82,6 +83,14 @@ class Lineage:
             if cause := self.gap(parent):
                 return f"it started from {parent.label!r}, where {cause}"
         return None
+
+    def lacks_subjects(self, model: Model) -> bool:
+        """Whether it was fitted without subjects, on rows whose subjects no other fit gave."""
+        if any(map(self.lacks_subjects, self.parents(model))):
+            return True
+        if model.recipe.get("subjects", True):
+            return False
+        return not self._registry.have_subjects(union(map(self.used, self.runs(model))))
 
     def held_by_run(self, run: Run, erased: Erased, *, offered: bool = False) -> Numbers:
         """The erased samples that shaped a run's weights, or may have in an unfinished one.

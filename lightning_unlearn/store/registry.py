@@ -11,6 +11,7 @@ from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contain
 UNKNOWN = -1
 _BLOCK = 1 << 20
 _SAMPLE_BITS = 32
+_SAMPLE_MASK = (1 << _SAMPLE_BITS) - 1
 
 
 class Registry:
@@ -44,7 +45,9 @@ class Registry:
 
     def register(self, kind: Kind, ids: Iterable[str]) -> Numbers:
         """The number of each canonical id, giving one to those that have none."""
-        tokens = self.tokens(kind, ids)
+        return self.register_tokens(kind, self.tokens(kind, ids))
+
+    def register_tokens(self, kind: Kind, tokens: Tokens) -> Numbers:
         with self._journal.transaction():
             numbers = self.lookup(kind, tokens)
             is_new = numbers == UNKNOWN
@@ -84,11 +87,10 @@ class Registry:
         counts = np.searchsorted(pairs, (subjects + 1) << _SAMPLE_BITS) - starts
         owners = np.repeat(np.arange(len(subjects)), counts)
         offsets = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        return pairs[starts[owners] + offsets] & ((1 << _SAMPLE_BITS) - 1), owners
+        return pairs[starts[owners] + offsets] & _SAMPLE_MASK, owners
 
     def have_subjects(self, samples: Numbers) -> bool:
-        """Whether every one of ``samples`` has a recorded subject."""
-        return bool(contains(as_set(self._pairs() & ((1 << _SAMPLE_BITS) - 1)), samples).all())
+        return bool(contains(as_set(self._pairs() & _SAMPLE_MASK), samples).all())
 
     def _blocks_of(self, kind: Kind) -> list[Tokens]:
         return [self.tokens_in(blob) for blob in self._journal.records.tokens[kind]]

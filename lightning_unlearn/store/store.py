@@ -53,7 +53,7 @@ class Store:
         self.journal = Journal(self.path, create=create)
         self.registry = Registry(self.journal)
         self.erasures = Erasures(self.journal, self.registry)
-        self.lineage = Lineage(self.journal)
+        self.lineage = Lineage(self.journal, self.registry)
         self.recording = Recording(self.journal, self.lineage)
         self.sightings = Sightings(self.journal)
         self.artifacts = Artifacts(self.journal, self.lineage)
@@ -176,15 +176,17 @@ class Store:
         return [
             model
             for model in self.lineage.live()
-            if self.is_in_doubt(model, request)
+            if self.is_in_doubt(model, erased, request)
             or ((suspects is None or model in suspects) and len(self.lineage.held(model, erased)))
         ]
 
-    def is_in_doubt(self, model: Model, request: RequestRecord | None) -> bool:
-        """Whether its lineage has a gap, and ``request`` has not treated it."""
-        if not self.lineage.gap(model):
+    def is_in_doubt(self, model: Model, erased: Erased, request: RequestRecord | None) -> bool:
+        """Whether its lineage cannot answer for ``erased``, and ``request`` has not served it."""
+        by_subject = len(erased.subject_tokens) and self.lineage.lacks_subjects(model)
+        if not (by_subject or self.lineage.gap(model)):
             return False
-        served = [s["model"] for s in request.services if s["published"]] if request else []
+        services = request.services if request else []
+        served = [s["model"] for s in services if s["model"] and not s["target_missed"]]
         return all(self.lineage.latest(self.lineage.model(n)).id != model.id for n in served)
 
     @contextmanager

@@ -52,13 +52,15 @@ class Tracer:
             rows = self._findings(model, named).tolist()
             exposures += [describe(row, id=text) for text, row in zip(ids, rows, strict=True)]
             findings = self._findings(model, owned)
+            if subjects and self._lineage.lacks_subjects(model):
+                findings[:, 0] = np.maximum(findings[:, 0], _UNKNOWN)
+                describe = _Describer(model, "its rows were recorded without subjects")
             for subject, start, end in zip(subjects, bounds, bounds[1:], strict=False):
                 own = findings[start:end]
                 if not len(own):
                     exposures.append(describe(None, subject=subject, samples=0))
                     continue
-                if own[:, 0].any():
-                    own = own[own[:, 0] != _CLEAN]
+                own = own[own[:, 0] >= min(own[:, 0].max(), _VALIDATED)]
                 groups, counts = np.unique(own, axis=0, return_counts=True)
                 for row, count in zip(groups.tolist(), counts.tolist(), strict=True):
                     exposures.append(describe(row, subject=subject, samples=count))

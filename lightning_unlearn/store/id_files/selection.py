@@ -22,15 +22,23 @@ class Selection:
 
 
 def select(
-    store: Store, ids: Any, subjects: Any, id_files: Paths, subject_files: Paths, **reading: Any
+    store: Store | None,
+    ids: Any,
+    subjects: Any,
+    id_files: Paths,
+    subject_files: Paths,
+    **reading: Any,
 ) -> Selection:
-    """Gather canonical ids and subjects. ``reading`` goes to ``read_id_file``."""
+    """Gather canonical ids and subjects. ``reading`` goes to ``read_id_file``.
+
+    With a store, a row that looks like a header but is one of its ids is refused.
+    """
     selection = Selection()
 
     def gather(kind: Kind, what: str, given: Any, paths: Paths) -> list[str]:
         values = distinct_ids(given, what)
         for path in paths or ():
-            listed = read_id_file(path, known=known_in(store, kind), **reading)
+            listed = read_id_file(path, known=known_in(store, kind) if store else None, **reading)
             values += listed.values
             selection.notes += listed.notes
         return distinct_ids(values, what)

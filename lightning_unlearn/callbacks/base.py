@@ -1,0 +1,46 @@
+"""What both callbacks share: their store, ``trainer.unlearn``, and the start of each stage."""
+
+from typing import Any
+
+from lightning_unlearn.loop import UnlearnLoop
+from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.store import Store
+from lightning_unlearn.store.journal import LEDGER_NAME
+from lightning_unlearn.store.recording import check_name
+from lightning_unlearn.training.children import Sources
+from lightning_unlearn.training.packages import PACKAGES, Callback, require_one_process
+from lightning_unlearn.training.pristine import OwnCallback
+from lightning_unlearn.training.settings import note_fit_start
+from lightning_unlearn.training.tracking import Tracking, tracking_of
+
+
+def unlearn(self: Any, ids: Any = (), **options: Any) -> UnlearnResult:
+    """Remove samples from the model. See :meth:`lightning_unlearn.UnlearnLoop.run`."""
+    return UnlearnLoop(self).run(ids, **options)
+
+
+class TrackingCallback(Callback, OwnCallback):
+    def __init__(self, tracking: Tracking) -> None:
+        self.tracking = tracking
+        # No hook runs when a Trainer is built, and a request may come before any fit.
+        for package in PACKAGES:
+            if not hasattr(package.Trainer, "unlearn"):
+                package.Trainer.unlearn = unlearn  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        TrackingCallback.__init__(self, self.tracking)
+
+    def begin_fit(self, trainer: Any, module: Any) -> Store:
+        require_one_process(trainer)
+        tracking_of(trainer)
+        check_name(self.tracking.name)
+        store = self.tracking.open(trainer, create=True)
+        note_fit_start(trainer)
+        self.tracking.sources, self.tracking.module = Sources.of(trainer), module
+        return store
+
+    def existing_store(self, trainer: Any) -> Store | None:
+        """Evaluating needs no store, and must not start one."""
+        exists = (self.tracking.path(trainer) / LEDGER_NAME).exists()
+        return self.tracking.open(trainer) if exists else None

@@ -1,0 +1,110 @@
+"""Training in shards and slices, so that a deletion retrains little."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lightning_unlearn.callbacks.base import TrackingCallback
+from lightning_unlearn.sisa.ensemble import Aggregate
+from lightning_unlearn.sisa.fitting import ShardedFit
+from lightning_unlearn.sisa.plan import Sharding
+from lightning_unlearn.sisa.serving import EnsembleUse
+from lightning_unlearn.store import Store
+from lightning_unlearn.training.census import Naming
+from lightning_unlearn.training.settings import note_fit_end
+from lightning_unlearn.training.tracking import Tracking
+
+
+class SISACallback(TrackingCallback):
+    """Makes ``trainer.fit`` train one isolated model a shard, with a checkpoint a slice.
+
+    It records all that ``LineageCallback`` does, and takes the same arguments. After the fit the
+    module answers with the ensemble.
+
+    Args:
+        shards: More make a deletion cheaper, and cost accuracy and inference time.
+        slices: More make a deletion cheaper, and cost disk. At most ``max_epochs``.
+        seed: With the ids, it decides each sample's place and all randomness in training.
+        aggregate: ``"mean"``, ``"probs"``, ``"vote"`` or a function; see ``ShardEnsemble``.
+        erasure_risk: Each row's chance of deletion from 0 to 1, given like ``ids``. A row goes to
+            slice ``floor(risk * slices)``, so likely deletions are the cheapest.
+        model_factory: Builds a new module, for one that cannot be copied.
+        schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store | None = None,
+        *,
+        shards: int,
+        slices: int = 1,
+        seed: int = 0,
+        aggregate: Aggregate = "mean",
+        erasure_risk: Any = None,
+        model_factory: Callable[[], nn.Module] | None = None,
+        name: str = "model",
+        ids: Any = None,
+        subjects: Any = None,
+        val_ids: Any = None,
+        val_subjects: Any = None,
+        schedule_steps: int = 1000,
+    ) -> None:
+        sharding = Sharding(shards, slices, seed, schedule_steps, aggregate, erasure_risk)
+        naming = Naming(ids, subjects, val_ids, val_subjects)
+        super().__init__(Tracking(store, name, naming, sharding, model_factory))
+        self._fit: ShardedFit | None = None
+        self._use: EnsembleUse | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._fit = ShardedFit(
+                self.begin_fit(trainer, pl_module), self.tracking, trainer, pl_module
+            )
+        else:
+            self._use = EnsembleUse(self.existing_store(trainer), self.tracking, trainer)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.on_fit_start()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_use(pl_module)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_use(pl_module)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_use(pl_module)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._check_step()
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._check_step()
+
+    def on_predict_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._check_step()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(trainer)
+
+    def _begin_use(self, module: Any) -> None:
+        if self._use:
+            self._use.begin(module)
+
+    def _check_step(self) -> None:
+        if self._use:
+            self._use.check_step()
+
+    def _close(self, trainer: Any) -> None:
+        if self._fit:
+            self._fit.close()
+        note_fit_end(trainer)
+        if self._use:
+            self._use.close()
+        self._fit = self._use = None

@@ -1,0 +1,6 @@
+"""Sharded, isolated, sliced and aggregated training (Bourtoule et al., arXiv 1912.03817)."""
+
+from lightning_unlearn.sisa.ensemble import ShardEnsemble
+from lightning_unlearn.sisa.loading import load
+
+__all__ = ["ShardEnsemble", "load"]

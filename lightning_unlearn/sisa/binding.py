@@ -1,0 +1,73 @@
+"""Making the user's module answer with the ensemble.
+
+Its own layers keep the starting weights, as the template for retraining, so any use of them raises.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.sisa.ensemble import ShardEnsemble
+
+_SLOT = "shard_ensemble"
+BYPASSED = (
+    "After SISA the trained weights are in the ensemble, and the module's own are untrained. Call "
+    "self(x) or model(x), and move what the step does with its layers into forward."
+)
+
+
+def bound_ensemble(module: Any) -> ShardEnsemble | None:
+    ensemble = getattr(module, "_modules", {}).get(_SLOT)
+    return ensemble if isinstance(ensemble, ShardEnsemble) else None
+
+
+def bind(module: nn.Module, ensemble: ShardEnsemble) -> None:
+    unbind(module)
+    for part in module.modules():
+        if part is not module and any(p.requires_grad for p in part.parameters()):
+            part.register_forward_pre_hook(_refuse_own_layer)
+    # As a submodule it follows ``to`` and ``eval``.
+    module.add_module(_SLOT, ensemble)
+    vars(module)["forward"] = ensemble
+    module.register_state_dict_post_hook(_ensemble_state_only)
+
+
+def unbind(module: nn.Module) -> None:
+    if bound_ensemble(module) is None:
+        return
+    del module._modules[_SLOT], vars(module)["forward"]
+    for part in module.modules():
+        for hooks in (part._forward_pre_hooks, part._state_dict_hooks):
+            for key, hook in list(hooks.items()):
+                if hook in (_refuse_own_layer, _ensemble_state_only):
+                    del hooks[key]
+
+
+@contextmanager
+def as_template(module: Any) -> Iterator[None]:
+    """Unbind for a while. The old ensemble returns unless a new one was bound."""
+    ensemble = bound_ensemble(module)
+    unbind(module)
+    try:
+        yield
+    finally:
+        if ensemble is not None and bound_ensemble(module) is None:
+            bind(module, ensemble)
+
+
+def _refuse_own_layer(layer: nn.Module, inputs: Any) -> None:
+    raise UnlearnError(f"A {type(layer).__name__} of the module was called directly. {BYPASSED}")
+
+
+def _ensemble_state_only(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+) -> None:
+    """Saving the module saves the ensemble, which a single module then refuses to load."""
+    inner = f"{prefix}{_SLOT}."
+    for name in [name for name in state if name.startswith(prefix)]:
+        value = state.pop(name)
+        if name.startswith(inner):
+            state[prefix + name.removeprefix(inner)] = value

@@ -1,0 +1,104 @@
+"""What SISA cannot honour, since it orders the batches and divides the epochs itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from lightning_unlearn.errors import some
+from lightning_unlearn.sisa.plan import Sharding
+from lightning_unlearn.store.numbers import as_set
+from lightning_unlearn.training.census import Census
+from lightning_unlearn.training.copies import built_by, require_copyable
+from lightning_unlearn.training.findings import Findings
+from lightning_unlearn.training.loaders import is_stream, row_sampler
+from lightning_unlearn.training.packages import classes
+from lightning_unlearn.training.randomness import isolated
+from lightning_unlearn.training.settings import flags_of
+
+_OR_LINEAGE = "or use LineageCallback and 'retrain'"
+_MUST_STAY = {
+    "max_steps": -1,
+    "min_steps": None,
+    "limit_train_batches": 1.0,
+    "overfit_batches": 0.0,
+    "reload_dataloaders_every_n_epochs": 0,
+}
+_UNFIT_CALLBACKS = classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
+
+
+def check_trainer(trainer: Any, sharding: Sharding, findings: Findings) -> None:
+    flags = flags_of(trainer)
+    for name, default in _MUST_STAY.items():
+        if flags[name] != default or (name == "limit_train_batches" and type(flags[name]) is int):
+            findings.refuse(
+                f"SISA cannot honour {name}={flags[name]!r}: it plans every batch from max_epochs. "
+                f"Remove that setting (and fast_dev_run), {_OR_LINEAGE}."
+            )
+    if flags["max_epochs"] < sharding.slices:
+        findings.refuse(
+            f"SISA cannot honour slices={sharding.slices} with max_epochs={flags['max_epochs']}: "
+            "each slice needs an epoch. Use fewer slices or more epochs."
+        )
+    for callback in trainer.callbacks:
+        if isinstance(callback, _UNFIT_CALLBACKS):
+            findings.refuse(
+                f"SISA cannot honour {type(callback).__name__}: it would carry every shard's data "
+                "into the others. Tune beforehand, and pass the values that it found."
+            )
+        elif (
+            isinstance(callback, classes("callbacks.Timer"))
+            and callback.time_remaining() is not None
+        ):  # type: ignore[attr-defined]
+            findings.refuse(
+                f"SISA cannot honour max_time: it would cut shards short. Remove it, {_OR_LINEAGE}."
+            )
+
+
+def check_loaders(census: Census, findings: Findings) -> None:
+    if len(census.train) != 1:
+        findings.refuse(
+            f"SISA cannot honour {len(census.train)} training loaders. Join their datasets with "
+            f"ConcatDataset, {_OR_LINEAGE}."
+        )
+    for loader in census.train:
+        if is_stream(loader):
+            kind = type(getattr(loader, "dataset", loader)).__name__
+            findings.refuse(
+                f"SISA cannot honour the iterable dataset {kind}: it reads rows by index. "
+                f"Use a DataLoader over a map-style dataset, {_OR_LINEAGE}."
+            )
+            continue
+        sampler, rows = row_sampler(loader), len(loader.dataset)
+        plain = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == rows
+        if not plain or getattr(sampler, "replacement", False):
+            findings.refuse(
+                f"SISA cannot honour the sampler {type(sampler).__name__}: it orders each shard's "
+                f"rows itself. Use shuffle=True, with a Subset to choose rows, {_OR_LINEAGE}."
+            )
+        elif type(loader.batch_sampler) is not BatchSampler:
+            findings.refuse(
+                f"SISA cannot honour batch_size=None. Give a batch size, {_OR_LINEAGE}."
+            )
+        if not rows:
+            findings.refuse("The training dataset is empty. Give it some rows.")
+        elif len(as_set(census.catalogue.rows.positions(loader.dataset))) != rows:
+            findings.refuse(
+                "SISA cannot honour a dataset that repeats rows, which makes duplicate ids. Keep "
+                f"each row once and weight the loss instead, {_OR_LINEAGE}."
+            )
+
+
+def check_module(module: nn.Module, factory: Callable[[], Any] | None, findings: Findings) -> None:
+    if lazy := [name for name, value in module.state_dict().items() if nn.parameter.is_lazy(value)]:
+        findings.refuse(
+            f"The lazy parameters {some(lazy)} have no starting weights to share among shards. "
+            "Run the module once on a dummy input before the fit."
+        )
+        return
+    with findings.collecting(), isolated():
+        if factory:
+            built_by(factory, module)
+        else:
+            require_copyable(module)
