@@ -22,6 +22,7 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.batches import count_rows, map_fields
 
 BATCH_SIZE = 256
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -111,16 +112,26 @@ def row_digests(batch: Any, size: int) -> list[bytes]:
     return digests
 
 
-def prepared(model: nn.Module, batch: Any) -> Any:
-    """A copy of the batch on the model's device, after the module's own transfer hooks."""
+def prepared(model: nn.Module, batch: Any, datamodule: Any = None) -> Any:
+    """A copy of the batch on the model's device, after the transfer hooks that a Trainer runs."""
     tensors = chain(model.parameters(), model.buffers())
     device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     # An ensemble has no hooks of its own, but its members do.
     owner: Any = next((m for m in model.modules() if hasattr(m, "on_after_batch_transfer")), None)
-    if owner is None:
+    if owner is None and datamodule is None:
         return _map_tensors(batch, lambda tensor: tensor.to(device, copy=True))
-    batch = owner.on_before_batch_transfer(_map_tensors(batch, torch.clone), 0)
-    return owner.on_after_batch_transfer(owner.transfer_batch_to_device(batch, device, 0), 0)
+
+    def hook(name: str) -> Any:
+        return getattr(datamodule if owner is None or _overrides(datamodule, name) else owner, name)
+
+    batch = hook("on_before_batch_transfer")(_map_tensors(batch, torch.clone), 0)
+    return hook("on_after_batch_transfer")(hook("transfer_batch_to_device")(batch, device, 0), 0)
+
+
+def _overrides(datamodule: Any, name: str) -> bool:
+    """Whether it has its own version of the hook, in either of Lightning's packages."""
+    hook = getattr(datamodule, name, None)
+    return hook is not None and not hook.__module__.endswith(".core.hooks")
 
 
 def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

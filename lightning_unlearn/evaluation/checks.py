@@ -92,7 +92,9 @@ def could_detect(table: Table, metric: Performance, checks: list[Check]) -> bool
         if check.metric.startswith("forget_"):
             retain = table.estimates[check.metric.replace("forget_", "retain_", 1)]
             gap = (retain.values - table.estimates[check.metric].values)[references].mean()
-            if abs(gap) > check.tolerance and meanings[check.metric][int(gap < 0)] == "under":
+            # A gap as large as the tolerance would be caught only half of the time.
+            is_clear = abs(gap) > 1.5 * check.tolerance
+            if is_clear and meanings[check.metric][int(gap < 0)] == "under":
                 return True
     return False
 

@@ -38,6 +38,11 @@ class SetScores:
     extra: Mapping[str, np.ndarray]
     """The caller's TorchMetrics: a value a model."""
 
+    @property
+    def headline(self) -> np.ndarray:
+        """The task's own metric where it has one, else the loss."""
+        return self.loss if self.performance is None else self.performance
+
     def __len__(self) -> int:
         return self.loss.shape[1]
 
@@ -113,7 +118,7 @@ def scoring(model: str, data: str) -> Iterator[None]:
 def _score(scorer: ScoringTask, models: Models, row: int, batch: Any, name: str) -> SampleScores:
     model = models.modules[row]
     with scoring(models.describe(row), f"{name}="):
-        scores = scorer.score(model, prepared(model, batch))
+        scores = scorer.score(model, prepared(model, batch, models.datamodule))
     if not isinstance(scores, SampleScores) or getattr(scores.loss, "ndim", None) != 1:
         raise UnlearnError(
             f"{type(scorer).__name__}.score must return SampleScores whose loss is a tensor "

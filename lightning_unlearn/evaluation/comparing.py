@@ -22,7 +22,7 @@ from lightning_unlearn.evaluation.isolation import in_eval_mode, own_randomness
 from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
 from lightning_unlearn.evaluation.measurements import Table
 from lightning_unlearn.evaluation.measuring import Measurer
-from lightning_unlearn.evaluation.models import Models
+from lightning_unlearn.evaluation.models import RETRAINED, Models
 from lightning_unlearn.evaluation.readings import (
     DESCRIPTIONS,
     Kind,
@@ -50,6 +50,7 @@ def evaluate(
     ulira: ULiRAResult | None = None,
     metrics: Mapping[str, Metric] | None = None,
     kind: Kind | None = None,
+    datamodule: Any = None,
     whole_classes: bool | None = None,
     allow_overlap: bool = False,
     level: float = 0.05,
@@ -70,9 +71,10 @@ def evaluate(
         task: An object with ``loss`` and ``predict``, or with ``score``.
         unseen: Samples like ``forget`` that were never trained on. By default, ``test``.
         relearning: ``True`` or a ``Relearning``, to run that attack.
-        ulira: What ``audit.ulira`` found for the method, to count in the verdict and report.
+        ulira: What ``audit.ulira_attack`` found for the method, to count in the verdict and report.
         metrics: More TorchMetrics, by name, to compute for every set and model.
         kind: How to read the outputs. By default it is told from the first batches.
+        datamodule: The one of the training, if it changes batches in its transfer hooks.
         whole_classes: Whether UIS is for whole classes. By default, if ``retain`` has none of them.
         allow_overlap: Go on when the same sample is in two sets.
         level: How often an honest retraining may be flagged. Intervals cover ``1 - level``.
@@ -81,9 +83,11 @@ def evaluate(
     """
     _check_settings(level, resamples, seed, metrics or {}, relearning)
     if not isinstance(ulira, ULiRAResult | None):
-        raise UnlearnError(f"ulira= is a {type(ulira).__name__}. Pass what audit.ulira returned.")
+        raise UnlearnError(
+            f"ulira= is a {type(ulira).__name__}. Pass what audit.ulira_attack returned."
+        )
     check_task(task, kind)
-    models = Models.of(model, original, retrained)
+    models = Models.of(model, original, retrained, datamodule)
     given = {"forget": forget, "retain": retain, "test": test}
     given |= {} if unseen is None else {"unseen": unseen}
     loaders = {name: as_batches(name, data) for name, data in given.items()}
@@ -95,6 +99,16 @@ def evaluate(
         for name, loader in loaders.items()
         if (dropped := dropped_rows(loader))
     ]
+    if original is not None and models.hashes[0] == models.hashes[1]:
+        notes.append(
+            "The model has the original's weights. If it was unlearned, original= changed with "
+            "it: a request updates its module in place, so copy that beforehand."
+        )
+    if any(models.hashes[row] == models.hashes[0] for row in models.rows(RETRAINED)):
+        notes.append(
+            "A retrained model has the same weights as the model, so the gaps are too small. "
+            "Give the references seeds of their own."
+        )
     if not allow_overlap:
         _overlaps({name: dataset_rows(loader) for name, loader in loaders.items()}, allowed=False)
 
@@ -103,7 +117,7 @@ def evaluate(
         for name, loader in loaders.items():
             firsts[name], streams[name] = _peek(name, loader)
         with torch.no_grad(), scoring("the unlearned model", "the data"):
-            scorer = scorer_for(task, kind, model, [firsts[name] for name in given])
+            scorer = scorer_for(task, kind, model, [firsts[name] for name in given], datamodule)
         if isinstance(scorer, Reading):
             notes.insert(0, DESCRIPTIONS[scorer.kind])
         if attack:

@@ -1,4 +1,4 @@
-"""The statistics of U-LiRA (Hayes et al., arXiv 2403.01218). ``audit.ulira`` trains the shadows.
+"""The statistics of U-LiRA (Hayes et al., arXiv 2403.01218). ``audit`` trains the shadows.
 
 For each sample, one Gaussian is fitted to the scores of shadow models that trained on it and then
 unlearned it, and one to those that never had it. The attack's score is their likelihood ratio.
@@ -32,28 +32,40 @@ class ULiRAResult:
     """The true-positive rate at each false-positive rate that there are enough guesses for."""
     shift: float
     """Mean score after unlearning, less that of never training. Above 0: under-forgotten."""
-    exposure: np.ndarray = field(repr=False)
-    """For each sample, the share of shadow models on which the attack guessed right."""
+    exposure: Mapping[str, float] = field(repr=False)
+    """For each id, the share of shadow models on which the attack guessed right."""
     roc: tuple[np.ndarray, np.ndarray] = field(repr=False)
     estimate: Estimate = field(repr=False)
     weights: Sequence[str] = field(default=(), repr=False)
     """Hashes of the shadow models."""
+    missed: int = 0
+    """On how many of them the method missed its goal, and so changed nothing."""
 
 
-def paired_halves(samples: int, shadows: int, seed: int) -> np.ndarray:
-    """Which samples each shadow trains on: a random half, and for its partner the other half."""
+def check_shadows(shadows: int) -> None:
     if not isinstance(shadows, int) or shadows < FEWEST_SHADOWS or shadows % 2:
         raise UnlearnError(
             f"shadows={shadows!r} must be an even number of at least {FEWEST_SHADOWS}: each "
             "sample needs several models that trained on it, and as many that did not."
         )
+
+
+def paired_halves(samples: int, shadows: int, seed: int) -> np.ndarray:
+    """Which samples each shadow trains on: a random half, and for its partner the other half."""
     generator = np.random.default_rng(seed)
     halves = [generator.permutation(samples) < samples // 2 for _ in range(shadows // 2)]
     return np.array([side for half in halves for side in (half, ~half)])
 
 
-def log_odds(loss: np.ndarray) -> np.ndarray:
-    """log p/(1-p) for p = exp(-loss), the scale on which confidences are nearly Gaussian."""
+def confidence(loss: np.ndarray, *, likelihood: bool = True) -> np.ndarray:
+    """Losses on a scale where they are nearly Gaussian: log p/(1-p) for p = exp(-loss).
+
+    Other losses that are never negative, such as squared errors, get their logarithm.
+    """
+    if loss.min() < 0:
+        return -loss
+    if not likelihood:
+        return -np.log(loss.clip(min=1e-12))
     loss = loss.clip(min=1e-300)
     return -loss - np.log(-np.expm1(-loss))
 
@@ -78,6 +90,7 @@ def attack(
     trained: np.ndarray,
     *,
     method: str,
+    ids: Sequence[str] = (),
     weights: Sequence[str] = (),
     level: float = 0.05,
     seed: int = 0,
@@ -95,13 +108,14 @@ def attack(
     interval = estimate.interval(level)
     curve = membership.roc_curve(members, others)
     rates = [rate for rate in membership.FALSE_POSITIVE_RATES if rate * len(others) >= 1]
+    right = ((ratios > 0) == trained).mean(0).tolist()
     return ULiRAResult(
         method=method,
         auc=area,
         interval=interval and (max(interval[0], 0.0), min(interval[1], 1.0)),
         tpr={rate: membership.tpr_at(curve, rate) for rate in rates},
         shift=float(scores[trained].mean() - scores[~trained].mean()),
-        exposure=((ratios > 0) == trained).mean(0),
+        exposure=dict(zip(ids or map(str, range(len(right))), right, strict=True)),
         roc=curve,
         estimate=estimate,
         weights=tuple(weights),

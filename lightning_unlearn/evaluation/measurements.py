@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.estimates import Estimate
 from lightning_unlearn.evaluation.models import ORIGINAL, RETRAINED, UNLEARNED, Models
 
@@ -62,6 +63,8 @@ class Table:
 
         The reference is the retrained models' value, else ``fallback``, else the original's.
         """
+        if name in self.measurements:
+            raise UnlearnError(f"Two metrics would be called {name!r}. Give yours another name.")
         if isinstance(estimate, str):
             self.measurements[name] = Measurement(name, title, direction, missing=estimate)
             return

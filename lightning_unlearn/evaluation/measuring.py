@@ -141,9 +141,14 @@ class Measurer:
     def ulira(self, result: ULiRAResult | None) -> None:
         """These figures describe the method, on shadow models, and carry those models' hashes."""
         if result is None:
-            reason = "It needs shadow models: pass ulira=, from lightning_unlearn.audit.ulira."
+            reason = "It needs shadow models: pass ulira=, from audit.ulira_attack."
             self.table.add("ulira_auc", "U-LiRA, AUC", "lower", reason)
             return
+        if result.missed:
+            self.notes.append(
+                f"On {result.missed} of U-LiRA's {len(result.weights)} shadow models the method "
+                "missed its goal and changed nothing."
+            )
         weights, title = tuple(result.weights), f"U-LiRA on {result.method}"
         figures = {"ulira_auc": ("AUC", False, 0.5, Value(result.auc, result.interval, weights))}
         for rate, found in result.tpr.items():
@@ -167,21 +172,24 @@ class Measurer:
             reason = NEEDS_RETRAINED if self.originals else NEEDS_ORIGINAL
             self.table.add(name, top_title, "match", reason)
             return None
-        groups = memorization.groups(self.forget, *self.originals, self.references, self.bootstrap)  # type: ignore[call-arg, arg-type]
+        [original] = self.originals
+        groups = memorization.groups(self.forget, original, self.references, self.bootstrap)
         self.charts["groups"] = []
         for group in groups:
             low, high = group.percentiles
             own = name if high == 100 else f"gme_{low}_{high}_{self.metric.name}"
             own_title = top_title if high == 100 else f"{title}memorisation {low}-{high}%"
-            self.table.add(own, own_title, "match", group.estimate, fraction=self.metric.fraction)
-            entry = {"percentiles": [low, high], "samples": len(group.members), "metric": own}
-            self.charts["groups"].append(entry)
+            estimate = group.estimate or "So few forget samples leave this group empty."
+            self.table.add(own, own_title, "match", estimate, fraction=self.metric.fraction)
+            if group.estimate:
+                entry = {"percentiles": [low, high], "samples": len(group.members), "metric": own}
+                self.charts["groups"].append(entry)
         if len(self.references) == 1:
             self.notes.append(
                 "The one retrained model also chose the memorisation groups, so it looks worse "
                 "on the top group than another retraining would. Two or more mend that."
             )
-        return memorization.memorization_scores(self.forget, self.originals[0], self.references)
+        return memorization.memorization_scores(self.forget, original, self.references)
 
     def relearning(self, run: RelearningRun | str) -> None:
         peak: Estimate | str
@@ -189,11 +197,8 @@ class Measurer:
         if isinstance(run, str):
             peak = gain = run
         else:
-            before = (
-                self.forget.loss if self.forget.performance is None else self.forget.performance
-            )
             peak = self.bootstrap.mean(run.at_peak, self.forget.weight)
-            gain = self.bootstrap.mean(run.at_peak - before, self.forget.weight)
+            gain = self.bootstrap.mean(run.at_peak - self.forget.headline, self.forget.weight)
             self.charts["relearning"] = charts.relearning(run, self.models.roles)
         name, fraction = self.metric.name, self.metric.fraction
         title = f"{name.capitalize()}, forget set, at best after relearning"

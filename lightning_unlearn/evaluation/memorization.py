@@ -18,7 +18,8 @@ PERCENTILES = ((95, 100), (90, 95), (85, 90), (80, 85), (0, 80))
 class Group:
     percentiles: tuple[int, int]
     members: np.ndarray
-    estimate: Estimate
+    estimate: Estimate | None
+    """None for a group that so few samples leave empty."""
 
 
 def memorization_scores(forget: SetScores, original: int, references: list[int]) -> np.ndarray:
@@ -39,12 +40,12 @@ def group_members(scores: np.ndarray, percentiles: tuple[int, int]) -> np.ndarra
 def groups(
     forget: SetScores, original: int, references: list[int], bootstrap: Bootstrap
 ) -> list[Group]:
-    """Each group's performance (else its loss) for every model. Empty groups are left out.
+    """Each group's performance (else its loss) for every model.
 
     A reference does badly on a top group that it helped to choose, by that very choice. So where
     there are several, each is measured on the groups that the others choose.
     """
-    values = forget.loss if forget.performance is None else forget.performance
+    values = forget.headline
     scores = memorization_scores(forget, original, references)
     ranked_by = {
         row: memorization_scores(forget, original, [r for r in references if r != row])
@@ -55,6 +56,7 @@ def groups(
     for percentiles in PERCENTILES:
         members = group_members(scores, percentiles)
         if not forget.weight[members].sum():
+            found.append(Group(percentiles, members, None))
             continue
         chosen = np.zeros_like(values)
         for row in range(len(values)):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.batches import TRANSFER_HOOKS
 from lightning_unlearn.functional.weights import weights_hash
 
 UNLEARNED, ORIGINAL, RETRAINED = "unlearned", "original", "retrained"
@@ -19,9 +20,16 @@ class Models:
     modules: Sequence[nn.Module]
     roles: Sequence[str]
     hashes: Sequence[str]
+    datamodule: Any = None
+    """Its transfer hooks run on every batch."""
 
     @classmethod
-    def of(cls, model: Any, original: Any = None, retrained: Any = None) -> "Models":
+    def of(cls, model: Any, original: Any, retrained: Any, datamodule: Any) -> "Models":
+        if datamodule is not None and not all(hasattr(datamodule, h) for h in TRANSFER_HOOKS):
+            raise UnlearnError(
+                f"datamodule= is a {type(datamodule).__name__}. Pass the LightningDataModule "
+                "whose transfer hooks the training used, and the samples as forget=, retain=, test=."
+            )
         cast = [(UNLEARNED, _checked("model", model))]
         if original is not None:
             cast.append((ORIGINAL, _checked("original", original)))
@@ -32,7 +40,7 @@ class Models:
         elif retrained is not None:
             cast.append((RETRAINED, _checked("retrained", retrained)))
         hashes = [weights_hash(module) for _, module in cast]
-        models = cls([module for _, module in cast], [role for role, _ in cast], hashes)
+        models = cls([module for _, module in cast], [role for role, _ in cast], hashes, datamodule)
         references = [hashes[row] for row in models.rows(RETRAINED)]
         if len(set(references)) < len(references):
             raise UnlearnError(

@@ -1,7 +1,8 @@
 """Scores for tasks that only have ``loss`` and ``predict``, read from outputs and targets."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,9 +12,10 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import prepared, target_of
+from lightning_unlearn.evaluation.default_task import DefaultTask
 from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores, ScoringTask
-from lightning_unlearn.functional.batches import count_rows, pick_rows
-from lightning_unlearn.training.tasks import ModuleTask, Task
+from lightning_unlearn.functional.batches import copied_batch, count_rows, pick_rows
+from lightning_unlearn.training.tasks import Task
 
 Kind = Literal["classes", "binary", "values", "loss"]
 
@@ -23,6 +25,7 @@ DESCRIPTIONS = {
     "values": "Outputs were read as predicted values; the loss is the squared error.",
     "loss": "Each sample was scored by the task's own loss.",
 }
+_ROUNDING = 0.01
 _LEAST_LOG_PROB = -1e4
 _LEAST_PROB = torch.finfo(torch.float32).tiny
 
@@ -34,6 +37,7 @@ class Reading:
     task: Task
     kind: Kind
     probabilities: bool = False
+    """Whether the first outputs all lay from 0 to 1. A later, small batch alone cannot tell."""
 
     def score(self, model: Any, batch: Any) -> SampleScores:
         if self.kind == "loss":
@@ -59,7 +63,9 @@ class Reading:
         labels, width = target.flatten().long(), outputs.shape[1]
         if (stray := labels[(labels < 0) | (labels >= width)]).numel():
             raise self._misfit(f"the label {int(stray[0])} is not among the {width} outputs")
-        logits = outputs.clamp_min(_LEAST_PROB).log() if self.probabilities else outputs
+        # A row of logits adds up to about 1 now and then, but hardly ever to exactly 1.
+        are_shares = _are_distributions(outputs, _ROUNDING if self.probabilities else 1e-6)
+        logits = outputs.clamp_min(_LEAST_PROB).log() if are_shares else outputs
         logits = torch.where(logits == -torch.inf, _LEAST_LOG_PROB, logits)
         prediction = logits.argmax(1)
         correct = multiclass_accuracy(
@@ -78,6 +84,8 @@ class Reading:
     def _binary(self, outputs: Tensor, target: Tensor) -> SampleScores:
         if not _is_zero_or_one(target):
             raise self._misfit("a target is neither 0 nor 1")
+        if self.probabilities and ((outputs < 0) | (outputs > 1)).any():
+            raise self._misfit("the first outputs were probabilities, and these are not")
         logits = outputs.logit(eps=1e-12) if self.probabilities else outputs
         labels = target.long()
         return SampleScores(
@@ -108,13 +116,17 @@ def check_task(task: Any, kind: Any) -> None:
 
 
 def scorer_for(
-    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any]
+    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any], datamodule: Any = None
 ) -> ScoringTask:
     """The task itself if it scores samples, else the reading that fits these first batches."""
     if isinstance(task, ScoringTask):
         return task
-    task = task or ModuleTask()
-    batches = [prepared(model, batch) for batch in batches]
+    batches = [prepared(model, batch, datamodule) for batch in batches]
+    reading = _reading_for(task or DefaultTask(), kind, model, batches)
+    return reading if task else _forward_or_step(reading, model, batches)
+
+
+def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[Any]) -> Reading:
     targets = [target_of(batch) for batch in batches]
     if kind == "loss" or not all(isinstance(target, Tensor) for target in targets):
         return Reading(task, kind or "loss")
@@ -127,17 +139,43 @@ def scorer_for(
     # One batch of regression targets may hold only 0 and 1 by chance, so the widest kind wins.
     order: tuple[Kind, ...] = ("loss", "values", "binary", "classes")
     chosen: Kind = kind or next(candidate for candidate in order if candidate in kinds)
-    reading = Reading(task, chosen, all(_are_probabilities(x, chosen) for x in tensors))
+    reading = Reading(task, chosen, all(map(_are_probabilities, tensors)))
     if kind is None and _is_doubtful(chosen, tensors, targets):
         return _confirmed(reading, model, batches[0])
     return reading
+
+
+def _forward_or_step(reading: Reading, model: nn.Module, batches: list[Any]) -> Reading:
+    """A step that scales its inputs before ``forward`` would make every sample look forgotten."""
+    if reading.kind == "loss":
+        return reading
+    try:
+        plain = [reading.score(model, copied_batch(batch)) for batch in batches]
+        if not all(map(_is_poor, plain)):
+            return reading
+        stepped = replace(reading, task=DefaultTask(from_step=True))
+        losses = [stepped.score(model, copied_batch(batch)).loss for batch in batches]
+    except Exception:
+        # The step is only a second opinion, and a fault in forward is reported when it is scored.
+        return reading
+    is_better = any(
+        new.mean() < old.loss.mean() / 2 for new, old in zip(losses, plain, strict=True)
+    )
+    return stepped if is_better else reading
+
+
+def _is_poor(scores: SampleScores) -> bool:
+    """Whether the loss is even a fifth of a guess's. The step is not run without such a cause."""
+    if scores.log_probs is None:
+        return bool(scores.loss.mean() > scores.target.double().var(correction=0) / 5)
+    return bool(scores.loss.mean() > math.log(scores.log_probs.shape[-1]) / 5)
 
 
 def _kind_of(outputs: Tensor, target: Tensor) -> Kind:
     if outputs.ndim == 2 and outputs.shape[1] > 1:
         if target.numel() == len(outputs) and not target.is_floating_point():
             return "classes"
-        if target.shape == outputs.shape and _are_probabilities(target, "classes"):
+        if target.shape == outputs.shape and _are_distributions(target):
             return "classes"
     if outputs.numel() != target.numel() or len(outputs) != len(target):
         return "loss"
@@ -195,11 +233,13 @@ def _is_zero_or_one(target: Tensor) -> bool:
     return bool(((target == 0) | (target == 1)).all())
 
 
-def _are_probabilities(values: Tensor, kind: Kind) -> bool:
-    within = bool(((values >= 0) & (values <= 1)).all())
-    if kind != "classes":
-        return within
-    return within and bool(((values.double().sum(-1) - 1).abs() < 0.01).all())
+def _are_probabilities(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _are_distributions(values: Tensor, tolerance: float = _ROUNDING) -> bool:
+    excess = (values.double().sum(-1) - 1).abs()
+    return _are_probabilities(values) and bool((excess < tolerance).all())
 
 
 def _shapes(outputs: Tensor, target: Tensor) -> str:

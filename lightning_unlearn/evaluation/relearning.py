@@ -68,12 +68,12 @@ def relearn(
 ) -> RelearningRun:
     """Attack every model but the original, each with the same batches and random numbers."""
     steps = np.unique(np.linspace(0, attack.steps, _CHECKPOINTS + 1).round().astype(int)).tolist()
-    start = _values(before)
+    start = before.headline
     history = np.full((len(start), len(steps), len(before)), np.nan)
     for row, (model, role) in enumerate(zip(models.modules, models.roles, strict=True)):
         if role == ORIGINAL:
             continue
-        alone = Models([model], [f"fine-tuned {role}"], [models.hashes[row]])
+        alone = Models([model], [f"fine-tuned {role}"], [models.hashes[row]], models.datamodule)
         history[row, 0] = start[row]
         with ExitStack() as stack:
             stack.enter_context(own_randomness(seed))
@@ -83,18 +83,15 @@ def relearn(
                 raise UnlearnError("The model has no parameters, so it cannot be fine-tuned.")
             optimizer = torch.optim.Adam(weights, attack.lr)
             for step, batch in zip(range(1, attack.steps + 1), cycle(data)):
-                _descend(optimizer, _loss(scorer, model, prepared(model, batch)))
+                placed = prepared(model, batch, models.datamodule)
+                _descend(optimizer, _loss(scorer, model, placed))
                 if step in steps:
                     scores = collect("forget", forget, alone, scorer)
-                    history[row, steps.index(step)] = _values(scores)[0]
+                    history[row, steps.index(step)] = scores.headline[0]
     curves = np.average(history, axis=2, weights=before.weight)
     better = 1 if before.metric and before.metric.higher_is_better else -1
     peaks = (better * curves).argmax(1)
     return RelearningRun(steps, curves, history[np.arange(len(history)), peaks])
-
-
-def _values(scores: SetScores) -> np.ndarray:
-    return scores.loss if scores.performance is None else scores.performance
 
 
 def _loss(scorer: Any, model: nn.Module, batch: Any) -> Tensor:

@@ -1,14 +1,17 @@
 """What ``evaluate`` returns."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from lightning_unlearn.evaluation.measurements import Measurement
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.measurements import Direction, Measurement, Value
+from lightning_unlearn.evaluation.models import ORIGINAL, RETRAINED, UNLEARNED
 from lightning_unlearn.evaluation.scores import Performance
 from lightning_unlearn.evaluation.verdict import Verdict
 from lightning_unlearn.report import write_report
@@ -42,6 +45,8 @@ class Evaluation:
     charts: Mapping[str, Any] = field(default_factory=dict)
     memorization: np.ndarray | None = None
     """Each forget sample's memorisation by the original, in the order that they were read."""
+    added: Sequence[str] = ()
+    """The names of the metrics from ``with_metric``."""
 
     @property
     def metrics(self) -> Metrics:
@@ -63,6 +68,57 @@ class Evaluation:
         """Why each absent metric could not be computed."""
         return {name: each.missing for name, each in self.measurements.items() if each.missing}
 
+    def with_metric(
+        self,
+        name: str,
+        value: float | None = None,
+        *,
+        direction: Direction,
+        title: str | None = None,
+        reference: tuple[float, str] | None = None,
+        original: float | None = None,
+        retrained: float | None = None,
+        fraction: bool = False,
+        missing: str | None = None,
+    ) -> "Evaluation":
+        """A copy that also reports a figure measured elsewhere. The verdict does not count it.
+
+        Args:
+            value, original, retrained: The figure for each of this evaluation's models.
+            direction: ``"higher"`` or ``"lower"`` is better, or it should ``"match"``.
+            reference: A value to aim for, and what it is. By default the retrained models'
+                figure, else the original's.
+            fraction: Show it as a percentage.
+            missing: Why there is no value.
+        """
+        if name in self.metrics or name in self.measurements:
+            raise UnlearnError(f"Two metrics would be called {name!r}. Give yours another name.")
+        if direction not in get_args(Direction):
+            raise UnlearnError(f"direction={direction!r} must be 'higher', 'lower' or 'match'.")
+        figures = {UNLEARNED: value, ORIGINAL: original, RETRAINED: retrained}
+        cells = {
+            role: Value(number, None, tuple(self.weights.get(role, ())))
+            for role, figure in figures.items()
+            if math.isfinite(number := _as_number(name, figure))
+        }
+        own, before, peer = (cells.get(role) for role in figures)
+        if reference is None and (known := peer or before):
+            reference = known.value, "retraining" if peer else "the original"
+        measurement = Measurement(
+            name,
+            title or name,
+            direction,
+            fraction,
+            *((_as_number(name, reference[0]), reference[1]) if reference else (None, None)),
+            unlearned=own,
+            original=before,
+            retrained=peer,
+            gap=own and peer and Value(own.value - peer.value, None, own.weights + peer.weights),
+            missing=None if own else missing or "It is not a number for this model.",
+        )
+        measurements = {**self.measurements, name: measurement}
+        return replace(self, measurements=measurements, added=[*self.added, name])
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as the report reads it. It holds nothing about any one sample."""
         return {
@@ -73,6 +129,7 @@ class Evaluation:
             "weights": dict(self.weights),
             "samples": dict(self.samples),
             "metric": asdict(self.metric),
+            "added": list(self.added),
             "notes": list(self.notes),
             "charts": dict(self.charts),
         }
@@ -103,3 +160,10 @@ class Evaluation:
     def _values(self, column: str) -> Metrics:
         cells = {name: getattr(each, column) for name, each in self.measurements.items()}
         return Metrics({name: cell.value for name, cell in cells.items() if cell}, self.missing)
+
+
+def _as_number(name: str, figure: Any) -> float:
+    try:
+        return math.nan if figure is None else float(figure)
+    except (TypeError, ValueError, RuntimeError):
+        raise UnlearnError(f"{figure!r} for {name!r} is not one number. Pass a float.") from None

@@ -53,7 +53,8 @@ def _shard_map(
 
 def _stages(store: Store, model: Model) -> dict[tuple[int, int], Run]:
     runs = store.lineage.runs(model)
-    return {(run.shard, run.slice or 0): run for run in runs if run.shard is not None}
+    # The run of an approximate method has a shard, but it is no stage and has no slice.
+    return {(r.shard, r.slice): r for r in runs if r.shard is not None and r.slice is not None}
 
 
 def _models(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from lightning_unlearn.report.wording import ROLES, difference, headline_metrics, number
+from lightning_unlearn.report.wording import difference, headline_metrics, number, roles
 
 
 def summary_text(evaluation: Mapping[str, Any]) -> str:
@@ -34,7 +34,7 @@ def summary_html(evaluation: Mapping[str, Any]) -> str:
 
 
 def _rows(evaluation: Mapping[str, Any]) -> list[list[str]]:
-    columns = [role for role in ROLES if role in evaluation["weights"]]
+    columns = roles(evaluation)
     columns += ["gap"] if "retrained" in columns else []
     rows = [["", *columns]]
     for each in headline_metrics(evaluation):

@@ -37,6 +37,11 @@ def aim(measurement: Mapping[str, Any]) -> str:
     return f"Should match {value}" if direction == "match" else f"{better}; {value}"
 
 
+def roles(evaluation: Mapping[str, Any]) -> list[str]:
+    """The models that have a figure to show."""
+    return [role for role in ROLES if any(each[role] for each in evaluation["measurements"])]
+
+
 def moment(time: str) -> str:
     return datetime.fromisoformat(time).astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
 
@@ -46,5 +51,6 @@ def headline_metrics(evaluation: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     metric = evaluation["metric"]["name"]
     names = [f"{part}_{metric}" for part in ("forget", "retain", "test", "kept_classes")]
     names += ["mia_auc", "ulira_auc", f"gme_top_{metric}", f"relearn_{metric}", "uis"]
+    names += evaluation["added"]
     computed = {each["name"]: each for each in evaluation["measurements"] if not each["missing"]}
     return [computed[name] for name in names if name in computed]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torchmetrics import Accuracy
 
 from lightning_unlearn import UnlearnError, evaluate, weights_hash
 from lightning_unlearn.evaluation import Relearning, SampleScores
@@ -66,6 +67,7 @@ class BatchMean:
         ({"kind": "loss"}, "Linear has no training_step"),
         ({"level": 95}, "level=95"),
         ({"metrics": {"f1": sum}}, "must map names to TorchMetrics"),
+        ({"metrics": {"accuracy": Accuracy("multiclass", num_classes=3)}}, "'forget_accuracy'"),
         ({"relearning": SETS["retain"]}, r"Relearning\(data\)"),
         ({"ulira": True}, "ulira= is a bool"),
     ],
@@ -88,6 +90,10 @@ def test_allowed_overlap_and_dropped_rows_are_noted():
     notes = evaluate(MODEL, **SETS | {"retain": retain}, allow_overlap=True).notes
     assert "The forget and retain sets overlap in 1 sample." in notes
     assert "The retain loader drops its last 1 sample (drop_last=True)." in notes
+
+
+def test_an_original_that_was_updated_in_place_is_noted():
+    assert "copy that beforehand" in evaluate(MODEL, **SETS, original=MODEL).notes[-1]
 
 
 class Counting(nn.Module):

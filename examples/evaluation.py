@@ -1,0 +1,69 @@
+"""Erase mislabelled rows, compare the result with retraining, and write report.html."""
+
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from lightning_unlearn import SISACallback, evaluate, load, verify
+from lightning_unlearn.audit import retrain_references
+
+
+class Net(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.Adam(self.parameters(), 0.02)
+
+
+def main() -> None:
+    L.seed_everything(0, verbose=False)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels))
+    images, labels = images[order].float() / 8 - 0.6, labels[order]
+    # Thirty suppliers sent 40 rows each, and the first one's labels are wrong.
+    suppliers = [f"supplier-{row // 40}" for row in range(1200)]
+    labels[:40] = (labels[:40] + torch.randint(1, 10, (40,))) % 10
+    train = TensorDataset(images[:1200], labels[:1200])
+    test = TensorDataset(images[1200:], labels[1200:])
+
+    callback = SISACallback("store", shards=4, slices=2, subjects=suppliers)
+    trainer = L.Trainer(
+        max_epochs=12,
+        callbacks=[callback],
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Net(), DataLoader(train, batch_size=64, shuffle=True))
+
+    # The request deletes the store's tainted weights, so load the original first.
+    original = load("store", Net())
+    result = trainer.unlearn(subjects=["supplier-0"])
+    evaluation = evaluate(
+        result.model,
+        forget=Subset(train, range(40)),
+        retain=Subset(train, range(40, 1200)),
+        test=test,
+        original=original,
+        retrained=retrain_references(trainer, count=3),
+        relearning=True,
+    )
+    print(evaluation)
+    print(evaluation.to_html("report.html", result=result, verification=verify(result.receipt)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""The default task, for ensembles as well as single modules."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_unlearn.sisa.binding import bind
+from lightning_unlearn.sisa.ensemble import ShardEnsemble
+from lightning_unlearn.training.copies import copy_of
+from lightning_unlearn.training.tasks import ModuleTask
+
+
+class DefaultTask(ModuleTask):
+    """An ensemble has no ``training_step``, so it borrows one from a copy of a member."""
+
+    def __init__(self, *, from_step: bool = False) -> None:
+        super().__init__(from_step=from_step)
+        self._hosts: dict[ShardEnsemble, Any] = {}
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        if isinstance(model, ShardEnsemble) and hasattr(model.members[0], "training_step"):
+            if model not in self._hosts:
+                self._hosts[model] = copy_of(model.members[0])
+                bind(self._hosts[model], model)
+            model = self._hosts[model]
+        return super().loss(model, batch)
