@@ -102,21 +102,9 @@ class Intake:
         version.require_intact(gone)
         screen.record_subjects()
         if gone:
-            require_splits_survive(self.catalog, version, gone)
-            version = self.catalog.without(version, gone)
-        _ = version.folder
+            version = version.without(gone)
+        _ = version.folder  # Ultralytics is about to read it.
         return Dataset(version, directories, screen.erased)
-
-
-def require_splits_survive(catalog: Catalog, version: Version, gone: set[str]) -> None:
-    lost = [image.split for image in version.find(catalog.pool(), gone)]
-    for split, size in version.splits.items():
-        if lost.count(split) == size:
-            raise UnlearnError(
-                f"This would leave the {split!r} split of version {version.name} empty: it has "
-                f"only {counted(size, 'image')}. Add images to that split, make a new version "
-                "and train on it, retire the models of the old one, then repeat the request."
-            )
 
 
 def _report_unreadable(snapshot: Snapshot, unreadable: str) -> None:

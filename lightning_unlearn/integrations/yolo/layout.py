@@ -37,7 +37,7 @@ class Manifest:
         """Covers the settings and each image's place and content, but no name."""
         lines = [repr((sorted(self.files.items()), self.folders))]
         for _, target, part in self.placements:
-            lines.append(f"{target} " + f"\n{target} ".join(pool[part].rows()))
+            lines.append(f"{target} " + f"\n{target} ".join(pool[part].rows))
         return sha256("\n".join(lines).encode("utf-8", "surrogatepass"))
 
     def shelves(self, pool: Pool) -> list["Shelf"]:
@@ -81,25 +81,31 @@ def build(folder: Path, manifest: Manifest, pool: Pool) -> None:
         (scratch / name).mkdir(parents=True, exist_ok=True)
     for name, text in manifest.files.items():
         (scratch / name).write_bytes(text.encode())
+    up = os.path.relpath(pool.folder, folder)
     for shelf in manifest.shelves(pool):
-        source = pool.directory(shelf.part)
+        source = str(pool.directory(shelf.part))
         kinds = ["images", *shelf.part.annotations]
-        if shelf.whole and all(_link_folder(source / k, scratch / shelf.path(k)) for k in kinds):
+        from_root = f"{up}/{shelf.part.id}"
+        if shelf.whole and all(_link(scratch, shelf.path(k), f"{from_root}/{k}") for k in kinds):
             continue
         for kind in kinds:
             (scratch / shelf.path(kind)).mkdir(parents=True, exist_ok=True)
         for path in shelf.part.files_without():
             # Labels get edited in place, and through a link the edit would reach every version.
             place = link_or_copy if path.startswith("images/") else shutil.copyfile
-            if (source / path).exists():
-                place(source / path, scratch / shelf.path(path))
+            if os.path.exists(f"{source}/{path}"):
+                place(f"{source}/{path}", f"{scratch}/{shelf.path(path)}")
     scratch.rename(folder)
 
 
-def _link_folder(source: Path, link: Path) -> bool:
-    link.parent.mkdir(parents=True, exist_ok=True)
+def _link(root: Path, name: str, folder: str) -> bool:
+    """Link ``name`` to ``folder``. Both are relative to ``root``, so that the store can move."""
+    link = f"{root}/{name}"
+    if not os.path.isdir(os.path.dirname(link)):
+        os.makedirs(os.path.dirname(link))
     try:
-        link.symlink_to(os.path.relpath(source, link.parent), target_is_directory=True)
+        target = os.path.normpath("../" * name.count("/") + folder)
+        os.symlink(target, link, target_is_directory=True)
     except OSError:  # Windows asks for a privilege.
         return False
     return True

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -54,6 +54,7 @@ class Part:
         kept = (row for row, image in enumerate(self.images) if image not in images)
         return {path: digest for row in kept for path, digest in self.files(row).items()}
 
+    @cached_property
     def rows(self) -> list[str]:
         """The manifest's lines: an image's hash, then those of its annotations."""
         rows = self.images
@@ -87,7 +88,8 @@ class Pool:
 
     @cached_property
     def parts(self) -> dict[str, Part]:
-        records = (read_json(path) for path in sorted(self.folder.glob("*.json")))
+        names = sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
+        records = (read_json(self.folder / name) for name in names if name.endswith(".json"))
         return {record["id"]: Part(**record) for record in records}
 
     def __getitem__(self, part: str) -> Part:
@@ -105,10 +107,12 @@ class Pool:
             if not wanted.isdisjoint(part.images):
                 yield from ((part, row) for row, i in enumerate(part.images) if i in wanted)
 
-    def add(self, part: Part, contents: Mapping[str, bytes | Path], *, pack: bool = False) -> Part:
+    def add(self, part: Part, contents: Mapping[str, bytes | str], *, pack: bool = False) -> Part:
         """Keep a part's files, given as bytes or as a file to link to. ``save`` makes it last."""
         part.annotations = {kind: rows for kind, rows in part.annotations.items() if any(rows)}
-        part.id = self.keyed(sha256(json.dumps([part.rows(), part.names]).encode()))[:24]
+        text = "\0".join([*part.rows, *filter(None, part.names)])
+        listed = sha256(text.encode("utf-8", "surrogatepass"))
+        part.id = self.keyed(listed)[:24]
         known = self.parts.get(part.id)
         if known is None or None in known.names:
             self._write(part.id, contents, pack=pack and known is None)
@@ -124,8 +128,8 @@ class Pool:
         rows = [row for row, i in enumerate(part.images) if i not in images and part.names[row]]
         if len(rows) in (0, len(part.images)):
             return part if rows else None
-        rest, directory = part.select(rows), self.directory(part)
-        return self.add(rest, {path: directory / path for path in rest.files_without()})
+        rest, directory = part.select(rows), str(self.directory(part))
+        return self.add(rest, {path: f"{directory}/{path}" for path in rest.files_without()})
 
     def forget_names(self, images: Collection[str]) -> None:
         for part, row in self.holding(images):
@@ -137,7 +141,7 @@ class Pool:
     def save(self) -> None:
         while self._unsaved:
             _, part = self._unsaved.popitem()
-            write_json(self.folder / f"{part.id}.json", vars(part))
+            write_json(self.folder / f"{part.id}.json", {f.name: getattr(part, f.name) for f in fields(part)})
 
     def sweep(self) -> None:
         """Delete what a failed or interrupted operation wrote and never described."""
@@ -153,7 +157,7 @@ class Pool:
     def directory(self, part: Part) -> Path:
         """The folder of a part's files, which are unpacked if need be."""
         directory, pack = self.folder / part.id, self.folder / f"{part.id}.pack"
-        if pack.exists():
+        if os.path.exists(pack):
             with self.lock:
                 if not directory.exists():
                     self._write(part.id, _unpacked(pack), pack=False)
@@ -172,22 +176,23 @@ class Pool:
             elif (path := self.folder / part.id / "images" / name).is_file():
                 yield image, path.read_bytes()
 
-    def _write(self, part: str, contents: Mapping[str, bytes | Path], *, pack: bool) -> None:
+    def _write(self, part: str, contents: Mapping[str, bytes | str], *, pack: bool) -> None:
         if pack:
-            bodies = [c if isinstance(c, bytes) else c.read_bytes() for c in contents.values()]
+            bodies = [c if isinstance(c, bytes) else Path(c).read_bytes() for c in contents.values()]
             index = json.dumps(dict(zip(contents, map(len, bodies), strict=True)))
             (self.folder / f"{part}.pack").write_bytes(b"".join([index.encode(), b"\n", *bodies]))
             return
         final, scratch = self.folder / part, self.folder / f"{part}.tmp"
+        prefix = f"{scratch}{os.sep}"
         shutil.rmtree(scratch, ignore_errors=True)
         for kind in {path.partition("/")[0] for path in contents}:
             (scratch / kind).mkdir(parents=True)
         for path, content in contents.items():
             if isinstance(content, bytes):
-                with open(f"{scratch}/{path}", "wb") as file:
+                with open(prefix + path, "wb") as file:
                     file.write(content)
             else:
-                link_or_copy(content, f"{scratch}/{path}")
+                link_or_copy(content, prefix + path)
         shutil.rmtree(final, ignore_errors=True)
         scratch.rename(final)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
-from lightning_unlearn.integrations.yolo.intake import require_splits_survive
 from lightning_unlearn.integrations.yolo.origins import weights_digest
 from lightning_unlearn.integrations.yolo.parts import Pool
 from lightning_unlearn.integrations.yolo.recipes import Recipe, Weights, file_role, yolo_models
@@ -60,7 +59,7 @@ class Planner:
         newest = {self._catalog.origin(version): version for version in versions}
         needed = used | {v.name for v in newest.values() if self._holds(v, self._own)}
         for version in (version for version in versions if version.name in needed):
-            require_splits_survive(self._catalog, version, gone)
+            version.require_splits_survive(self._pool, gone)
             version.require_intact(gone)
         stale = [v for v in versions if v.name in needed and v.needs_successor(self._pool, gone)]
         return Plan(gone, list(self._models.values()), stale)

@@ -1,5 +1,6 @@
 """Reading a listed dataset into the pool."""
 
+import marshal
 import os
 import stat
 import zlib
@@ -28,7 +29,7 @@ from lightning_unlearn.integrations.yolo.sources.listing import (
 
 LARGE_SPLIT = 2048
 """A split of more images is cut into parts, so that a small change rewrites little."""
-PART_IMAGES = 256
+PART_IMAGES = 128
 _SMALL_FILE = 64 * 1024
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
@@ -48,6 +49,9 @@ class Snapshot:
     placed: list[tuple[Group, Part]] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """What is wrong with each image that could not be read, by path."""
+    _earlier: list[Part] = field(default_factory=list)
+    _checked: set[str] = field(default_factory=set)
+    _directories: dict[str, str] = field(default_factory=dict)
 
     def take(self) -> None:
         sizes: Counter[str] = Counter()
@@ -61,7 +65,7 @@ class Snapshot:
                 large = sizes[whole.split] > LARGE_SPLIT
                 for group in _cut(whole) if large else [whole]:
                     found = self._find(group)
-                    stamp = sha256(repr((found, group.labels)).encode("utf-8", "backslashreplace"))
+                    stamp = sha256(marshal.dumps((found, group.labels), 2))
                     part = stamped.get(stamp)
                     if not part or self.screen.barred(group.directory, group.names, part.images):
                         part = self._read(group, found, stamp, large)
@@ -70,12 +74,12 @@ class Snapshot:
                     bar.update(len(group.names))
 
     def _find(self, group: Group) -> dict[str, list[_Found | None]]:
-        bounds = self.listing.bounds
-        bounds.check(group.directory)
+        for directory in {group.directory, *group.annotations.values()} - self._checked:
+            self.listing.bounds.check(directory)
+            self._checked.add(directory)
         prefix = group.directory + os.sep
         found = {"images": [self._stat(prefix + name) for name in group.names]}
         for kind, directory in group.annotations.items():
-            bounds.check(directory)
             bases = [directory + os.sep + stem(name) for name in group.names]
             column: list[_Found | None] = [None] * len(bases)
             for suffix in ANNOTATION_SUFFIXES[kind]:
@@ -87,12 +91,12 @@ class Snapshot:
     def _stat(self, path: str) -> _Found | None:
         try:
             status = os.lstat(path)
-            if stat.S_ISLNK(status.st_mode):
+            if not stat.S_ISREG(status.st_mode):
                 self.listing.bounds.check(path)
+                if not os.path.isfile(path):
+                    return None
                 status = os.stat(path)
         except (OSError, ValueError):
-            return None
-        if not stat.S_ISREG(status.st_mode):
             return None
         return path, status.st_size, status.st_mtime_ns, status.st_ino
 
@@ -102,7 +106,7 @@ class Snapshot:
         kinds = [kind for kind in found if kind != "images"]
         part = Part("", [], [], {kind: [] for kind in kinds}, [])
         part.places = [{"images": group.directory, **group.annotations}]
-        contents: dict[str, bytes | Path] = {}
+        contents: dict[str, bytes | str] = {}
         linked = False
         for row, name in enumerate(group.names):
             file = found["images"][row]
@@ -120,9 +124,9 @@ class Snapshot:
             part.names.append(name)
             if content is not original:
                 part.originals[sha256(original)] = (image, len(original))
-            twin = self._twin(image, content)
+            twin = self._twin(image, content) if image in self._held else None
             if twin is None and self.link and content is original:
-                twin = Path(os.path.realpath(file[0]))
+                twin = os.path.realpath(file[0])
             linked = linked or twin is not None
             contents[f"images/{name}"] = twin or content
             base = stem(name)
@@ -156,26 +160,29 @@ class Snapshot:
             if name
         }
 
-    def _twin(self, image: str, content: bytes) -> Path | None:
-        """The pool's intact copy of an image, if it has one."""
-        if image not in self._held:
-            return None
+    def _twin(self, image: str, content: bytes) -> str | None:
+        """The pool's copy of an image, if that is intact."""
         part, name = self._held[image]
-        path = self.pool.directory(part) / "images" / name
-        return path if path.is_file() and path.read_bytes() == content else None
+        if part.id not in self._directories:
+            self._directories[part.id] = str(self.pool.directory(part))
+        path = f"{self._directories[part.id]}/images/{name}"
+        try:
+            return path if _content((path, len(content), 0, 0)) == content else None
+        except UnlearnError:
+            return None
 
 
 def _cut(group: Group) -> Iterator[Group]:
     """Cut after names chosen by their hash, so that adding an image moves no other cut."""
-    start = 0
+    start, last = 0, len(group.names)
     for end, name in enumerate(group.names, start=1):
-        if zlib.crc32(os.fsencode(name)) % PART_IMAGES == 0 or end == len(group.names):
+        if end == last or not zlib.crc32(name.encode("utf-8", "surrogatepass")) % PART_IMAGES:
             yield replace(group, names=group.names[start:end])
             start = end
 
 
 def _content(file: _Found) -> bytes:
-    path, size, *_ = file
+    path, size, _, _ = file
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:

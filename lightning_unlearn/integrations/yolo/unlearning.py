@@ -122,7 +122,7 @@ class Unlearning:
             from lightning_unlearn.integrations.yolo.retraining import Retraining
 
             cycle.record()
-        successors = {old.name: self._catalog.without(old, plan.gone) for old in plan.versions}
+        successors = {old.name: old.without(plan.gone) for old in plan.versions}
         for model, service in zip(plan.models, services, strict=True):
             Retraining(
                 self.intake, cycle, successors, self.trainer, self.callbacks, self.device

@@ -3,13 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.errors import UnlearnError, counted, some
 from lightning_unlearn.integrations.yolo.images import sha256
 from lightning_unlearn.integrations.yolo.layout import Manifest, Placement, build, faults
 from lightning_unlearn.integrations.yolo.parts import Pool
@@ -76,17 +76,19 @@ class Version:
     @property
     def folder(self) -> Path:
         """The dataset itself. It is built on first use, and again if it was deleted."""
-        if not self.location.exists():
-            pool = self._catalog.pool()
-            with pool.lock:
-                if not self.location.exists():
-                    build(self.location, self.manifest, pool)
-        return self.location
+        return self._build(self._catalog.pool())
 
     @property
     def data_yaml(self) -> Path:
         """What to give as ``data=``: the ``data.yaml`` or, for classification, the folder."""
         return self.folder if self.manifest.classifies else self.folder / "data.yaml"
+
+    def _build(self, pool: Pool) -> Path:
+        if not self.location.exists():
+            with pool.lock:
+                if not self.location.exists():
+                    build(self.location, self.manifest, pool)
+        return self.location
 
     def images(self) -> list[Image]:
         pool = self._catalog.pool()
@@ -96,11 +98,37 @@ class Version:
         for split, target, name in self.manifest.placements:
             part = pool[name]
             if hashes is None or not hashes.isdisjoint(part.images):
-                for image, file, row in zip(part.images, part.names, part.rows(), strict=True):
+                for image, file, row in zip(part.images, part.names, part.rows, strict=True):
                     if hashes is None or image in hashes:
                         own = row.partition(" ")[2]
                         label = target.partition("/")[2] if self.manifest.classifies else own
                         yield Image(image, file, self.name, split, label)
+
+    def without(self, hashes: Collection[str]) -> "Version":
+        """The next version, less these images. It erases nothing, and touches no model."""
+        hashes, pool = set(hashes), self._catalog.pool()
+        with pool.lock:
+            pool.sweep()
+            self.require_splits_survive(pool, hashes)
+            placements = [
+                placement._replace(part=rest.id)
+                for placement in self.manifest.placements
+                if (rest := pool.without(pool[placement.part], hashes))
+            ]
+            manifest = replace(self.manifest, placements=placements)
+            successor = self._catalog.add(pool, manifest, parent=self)
+            successor._build(pool)
+        return successor
+
+    def require_splits_survive(self, pool: Pool, hashes: set[str]) -> None:
+        lost = Counter(image.split for image in self.find(pool, hashes))
+        for split, size in self.splits.items():
+            if lost[split] == size:
+                raise UnlearnError(
+                    f"This would leave the {split!r} split of version {self.name} empty: it has "
+                    f"only {counted(size, 'image')}. Add images to that split and make a new "
+                    "version, retire the models of the old one, then repeat the request."
+                )
 
     def needs_successor(self, pool: Pool, erased: set[str]) -> bool:
         """Whether it holds one of the ``erased`` images, or has lost one to a purge."""
@@ -226,8 +254,10 @@ class Catalog:
                 splits: Counter[str] = Counter()
                 for placement, part in zip(manifest.placements, parts, strict=True):
                     splits[placement.split] += len(part.images)
-                if parent is None:
-                    self.store.registry.register("sample", (i for p in parts for i in p.images))
+                earlier = parent or next(reversed(self.all()), None)
+                known = {p.part for p in earlier.manifest.placements} if earlier else set()
+                images = (i for part in parts if part.id not in known for i in part.images)
+                self.store.registry.register("sample", images)
                 journal.append(
                     "yolo.version",
                     name=name,
@@ -240,17 +270,6 @@ class Catalog:
             if source and (name, source) not in self.sources():
                 journal.append("yolo.source", version=name, source=journal.put_private(source))
         return self.get(name)
-
-    def without(self, version: Version, images: Collection[str]) -> Version:
-        pool, old = self.pool(), version.manifest
-        with pool.lock:
-            pool.sweep()
-            placements = [
-                placement._replace(part=rest.id)
-                for placement in old.placements
-                if (rest := pool.without(pool[placement.part], images))
-            ]
-            return self.add(pool, Manifest(placements, old.files, old.folders), parent=version)
 
     def _keyed(self, text: str) -> str:
         return hex_tokens(self.store.registry.tokens("content", [text]))[0]
