@@ -1,6 +1,6 @@
 """How long the command takes to answer, start-up included.
 
-The stores hold the records of a SISA fit (20 shards, 5 slices, 3 passes a stage) and of five requests.
+Each store records a SISA fit (20 shards, 5 slices, 3 passes a stage) and five requests.
 No model is trained, since these commands read no weights.
 """
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_unlearn.audit.checks import Check, Verification
     from lightning_unlearn.audit.forging import Forgery, forge
+    from lightning_unlearn.audit.references import retrain_references
     from lightning_unlearn.audit.verification import verify
 
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "Forgery": "forging",
     "Verification": "checks",
     "forge": "forging",
+    "retrain_references": "references",
     "verify": "verification",
 }
 
@@ -24,6 +26,7 @@ __all__ = [
     "Forgery",
     "Verification",
     "forge",
+    "retrain_references",
     "verify",
 ]
 

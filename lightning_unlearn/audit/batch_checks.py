@@ -1,72 +1,16 @@
 """Whether the recorded training bears out an exact result."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from lightning_unlearn.audit.checks import Finding
-from lightning_unlearn.audit.evidence import Evidence, name_of, sha256
+from lightning_unlearn.audit.evidence import Evidence, name_of, runs_behind
 from lightning_unlearn.errors import counted
 from lightning_unlearn.store import Erased, Model, Run, Store
 from lightning_unlearn.store.ids import hex_tokens
-from lightning_unlearn.store.numbers import (
-    NO_NUMBERS,
-    Numbers,
-    contains,
-    pack_batches,
-    within,
-)
+from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, within
 from lightning_unlearn.store.records import Use
-
-_AMENDABLE = {
-    *("run", "members", "val_members", "steered"),
-    *("finished", "trained", "validated", "weights", "checkpoint"),
-}
-
-
-def check_commitment(evidence: Evidence) -> str:
-    """Each run trained on what it had committed to in the journal beforehand."""
-    models = [model for _, model in evidence.exact_services()]
-    _require_orderly_journal(evidence)
-    lineage = evidence.then.lineage
-    runs = {run.id: run for model in models for run in _runs_behind(evidence.then, model)}
-    planned = [run for run in runs.values() if run.plan is not None]
-    offered = [run for run in runs.values() if run.members is not None]
-    for run in offered:
-        for number, (_, batch) in enumerate(lineage.batches(run), 1):
-            if not contains(lineage.members(run), batch).all():
-                raise Finding(
-                    f"Batch {number} of {name_of(run)} holds a sample that the run had not "
-                    "committed to."
-                )
-    for run in planned:
-        if sha256(pack_batches([batch for _, batch in lineage.batches(run)])) != run.plan:
-            raise Finding(f"The batches of {name_of(run)} are not those that it had committed to.")
-    if not (planned or offered):
-        raise Finding("No run knew its samples before training, as with a stream.", "not run")
-    return (
-        f"Of {counted(len(runs), 'run')}, {len(offered)} kept to the samples and {len(planned)} to "
-        "the very batches that they had committed to before training."
-    )
-
-
-def _require_orderly_journal(evidence: Evidence) -> None:
-    """A later entry must not redefine a run or a model, which would hide what it was given."""
-    begun: set[tuple[str, int]] = set()
-    finished: set[int] = set()
-    for entry in evidence.entries:
-        data = entry.payload
-        if entry.kind in ("run.begun", "model.begun", "request.received"):
-            disorderly = (entry.kind, data["id"]) in begun
-            begun.add((entry.kind, data["id"]))
-        elif entry.kind in ("run.visited", "run.amended"):
-            foreign = entry.kind == "run.amended" and not data.keys() <= _AMENDABLE
-            disorderly = data["run"] in finished or foreign
-            finished.update([data["run"]] if data.get("finished") else [])
-        else:
-            continue
-        if disorderly:
-            raise Finding(f"Journal entry {entry.sequence} ({entry.kind}) rewrites a settled fact.")
 
 
 def check_batches(evidence: Evidence) -> str:
@@ -83,10 +27,12 @@ def check_batches(evidence: Evidence) -> str:
             if gap := store.lineage.gap(model):
                 detail = f"Not all batches behind {model.label!r} are recorded: {gap}."
                 raise Finding(detail, "inconclusive")
-    later = f" or {counted(len(successors), 'later version')}" if successors else ""
+    if not len(erased.samples):
+        raise Finding("The request names no sample that the store had recorded.", "not run")
+    later = f" and {counted(len(successors), 'later version')}" if successors else ""
     return (
-        f"None of {counted(len(erased.samples), 'erased sample')} is in the {scanned:,} batches "
-        f"behind the receipt's weights{later}."
+        f"Searched the batches ({scanned:,}) behind the receipt's weights{later} for "
+        f"{counted(len(erased.samples), 'erased sample')}, and found none."
     )
 
 
@@ -96,20 +42,23 @@ def _successors(evidence: Evidence, versions: list[Model]) -> list[Model]:
     latest = {lineage.latest(lineage.model(model.id)).id for model in versions}
     known = evidence.then.records.models
     fits = {(model.name, model.fit) for model in known.values()}
-    newer = [model for model in lineage.live() if model.id not in known and model.name in names]
-    return [model for model in newer if model.id in latest or (model.name, model.fit) not in fits]
+    in_service = {model.name for model in versions if model.state == "current"}
+    scanned = [(model.id, model.runs, model.parents) for model in versions]
 
+    def follows(model: Model) -> bool:
+        # Whatever is in service counts, even an old version that was put back.
+        if model.state == "current" and model.name in in_service:
+            return (model.id, model.runs, model.parents) not in scanned
+        is_new = model.id not in known and model.name in names
+        return is_new and (model.id in latest or (model.name, model.fit) not in fits)
 
-def _runs_behind(store: Store, model: Model) -> Iterator[Run]:
-    yield from store.lineage.runs(model)
-    for parent in store.lineage.parents(model):
-        yield from _runs_behind(store, parent)
+    return list(filter(follows, lineage.live()))
 
 
 def _scan(store: Store, model: Model, erased: Erased) -> int:
     """Search the batches themselves, since the journal's summaries of them could be false."""
     scanned = 0
-    for run in _runs_behind(store, model):
+    for run in runs_behind(store, model):
         suspects = erased.tainting(run.id)
         uses: list[Use] = ["train", "validate"] if run.steered else ["train"]
         for use in uses:
@@ -131,28 +80,47 @@ def _erased(store: Store, numbers: Numbers) -> str:
     return f"the erased sample {hex_tokens(store.registry.tokens_at('sample', numbers[:1]))[0]}"
 
 
+def tainted_runs(evidence: Evidence) -> list[Run]:
+    """Those that had trained on one of the request's samples when the receipt was signed."""
+    store, erased = evidence.then, evidence.then.erasures.of(evidence.request)
+    runs = store.records.runs.values()
+    return [run for run in runs if len(within(store.lineage.used(run), erased.tainting(run.id)))]
+
+
 def check_retrained(evidence: Evidence) -> str:
     """The weights are none that the journal knows to have been trained on an erased sample."""
-    store = evidence.then
-    erased = store.erasures.of(evidence.request)
-    services = evidence.exact_services()
+    store, services = evidence.then, evidence.exact_services()
     tainted: dict[str | None, str] = {}
-    for run in store.records.runs.values():
-        if len(within(store.lineage.used(run), erased.tainting(run.id))):
-            tainted[run.weights] = name_of(run)
-            for model in store.records.models.values():
-                if run.id in model.runs:
-                    tainted.setdefault(model.weights, name_of(run))
+    for run in tainted_runs(evidence):
+        tainted[run.weights] = name_of(run)
+        for model in store.records.models.values():
+            if run.id in model.runs:
+                tainted.setdefault(model.weights, name_of(run))
     tainted.pop(None, None)
     for service, model in services:
-        runs = store.lineage.runs(model)
-        claims = [(repr(model.name), model.weights), *((name_of(r), r.weights) for r in runs)]
+        claims = [(name_of(run), run.weights) for run in store.lineage.runs(model)]
+        claims += [(repr(model.name), model.weights), ("its start", model.recipe.get("start"))]
         for claimant, weights in claims:
             if weights in tainted:
                 raise Finding(
                     f"The weights of {claimant} were never retrained: they are those that "
                     f"{tainted[weights]} reached with an erased sample."
                 )
-        if service["published"] and not runs and not model.recipe.get("sisa"):
-            raise Finding(f"No training is recorded behind the weights of {model.name!r}.")
+        if service["published"]:
+            _require_retraining(store, service, model)
     return "The weights differ from all that were trained on an erased sample."
+
+
+def _require_retraining(store: Store, service: dict[str, Any], model: Model) -> None:
+    if not model.runs or model.replaces is None:
+        raise Finding(f"No retraining is recorded behind the weights of {model.name!r}.")
+    if model.forgotten:
+        raise Finding(f"{model.name!r} is called exact, but an approximate method edited it.")
+    replaced = store.lineage.model(model.replaces)
+    declared = service["settings"].get("start") == "given" or model.parents != replaced.parents
+    # Otherwise the old weights, slightly changed, could be passed off as a start and replay.
+    if model.recipe.get("start") != replaced.recipe.get("start") and not declared:
+        raise Finding(
+            f"{model.name!r} was retrained from other starting weights than were recorded, "
+            "which the receipt's settings do not declare."
+        )

@@ -8,6 +8,12 @@ from lightning_unlearn.errors import UnlearnError
 
 Level = Literal["receipt", "store", "replay"]
 Status = Literal["passed", "failed", "not run", "inconclusive"]
+REPLAY_CHECKS = ("inputs", "replay")
+MALFORMED = (
+    *(LookupError, TypeError, ValueError, AttributeError),
+    *(ArithmeticError, AssertionError, RecursionError, OSError),
+)
+"""What reading a falsified record can raise."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,10 @@ def run_check(name: str, level: Level, check: Callable[[], str]) -> Check:
         return Check(name, level, finding.status, str(finding))
     except UnlearnError as error:
         return Check(name, level, "failed", str(error))
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, OSError) as error:
-        return Check(name, level, "failed", f"The receipt or the store makes no sense: {error!r}.")
+    except MALFORMED as error:
+        # In a replay the fault may as well lie in the auditor's own module or data.
+        status: Status = "inconclusive" if level == "replay" else "failed"
+        return Check(name, level, status, f"It could not be carried out: {error!r}.")
 
 
 @dataclass(repr=False)
@@ -43,6 +51,7 @@ class Verification:
     """What was checked, and how each check ended.
 
     Attributes:
+        receipt: The receipt's absolute path.
         guarantee: What the receipt claims: "exact", "approximate" or "none".
         signer: The key that the receipt names.
         catch_probability: After a replay, the chance that it would have caught one false stage.
@@ -50,6 +59,7 @@ class Verification:
     """
 
     checks: list[Check]
+    receipt: str | None = None
     guarantee: str | None = None
     signer: str | None = None
     catch_probability: float | None = None

@@ -2,19 +2,22 @@
 
 import hashlib
 import sqlite3
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_unlearn.audit.checks import Finding
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests.receipts import read_receipt
 from lightning_unlearn.requests.signing import is_signed
 from lightning_unlearn.store import Model, Run, Store
-from lightning_unlearn.store.journal import LEDGER_NAME
+from lightning_unlearn.store.journal import KEY_NAME, LEDGER_NAME
 from lightning_unlearn.store.ledger import Entry
 from lightning_unlearn.store.records import Records, RequestRecord
+
+LIGHTNING_KINDS = ("fit", "sisa")
 
 
 @dataclass
@@ -37,13 +40,19 @@ class Evidence:
     def exact_services(self) -> list[tuple[dict[str, Any], Model]]:
         """The models that the receipt calls exact. With none, the check at hand is not run."""
         services = [
-            (service, self.then.lineage.model(service["model"]))
+            service
             for service in self.receipt["models"]
-            if service["guarantee"] == "exact" and service["model"] and not service["target_missed"]
+            if service["guarantee"] == "exact" and not service["target_missed"]
         ]
         if not services:
             raise Finding("The receipt claims no exact result.", "not run")
-        return services
+        if unrecorded := [service["name"] for service in services if not service["model"]]:
+            raise Finding(f"It calls {some(unrecorded)} exact, but names no recorded version.")
+        return [(service, self.then.lineage.model(service["model"])) for service in services]
+
+    def require_key(self, purpose: str) -> None:
+        if not (self.now.path / KEY_NAME).is_file():
+            raise Finding(f"It needs the store's {KEY_NAME} {purpose}.", "inconclusive")
 
 
 def open_evidence(receipt: dict[str, Any], folder: Path) -> Evidence:
@@ -112,6 +121,12 @@ def _sibling(path: Path, receipt: dict[str, Any]) -> dict[str, Any] | None:
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def runs_behind(store: Store, model: Model) -> Iterator[Run]:
+    yield from store.lineage.runs(model)
+    for parent in store.lineage.parents(model):
+        yield from runs_behind(store, parent)
 
 
 def name_of(run: Run) -> str:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_unlearn.audit.batch_checks import tainted_runs
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import Evidence, name_of, sha256
 from lightning_unlearn.errors import counted
 from lightning_unlearn.requests.receipts import journalled_fields, objects_on_disk
 from lightning_unlearn.requests.signing import canonical
+from lightning_unlearn.requests.sweep import stage_role
+from lightning_unlearn.store import Model
 from lightning_unlearn.store.ledger import Entry
 from lightning_unlearn.store.records import Records
 
@@ -18,10 +21,8 @@ def check_record(evidence: Evidence) -> str:
         if place := _first_difference(receipt.get(name), recorded, name):
             raise Finding(f"The receipt's field {place} is not what the journal says.")
     for service in receipt["models"]:
-        if service["model"] and service["weights_after"] and service["published"]:
-            model = evidence.then.lineage.model(service["model"])
-            if model.weights != service["weights_after"]:
-                raise Finding(f"The weights published for {model.name!r} are not the receipt's.")
+        if service["published"] or (service["model"] and service["guarantee"] == "exact"):
+            _require_version(service, evidence.then.lineage.model(service["model"]))
     if len(evidence.entries) == head:
         raise Finding(
             f"The journal ends before entry {head + 1}, which closes the request. It was "
@@ -32,6 +33,13 @@ def check_record(evidence: Evidence) -> str:
     if (closing.kind, closing.payload) != ("request.closed", expected):
         raise Finding(f"Journal entry {head + 1} does not hold this receipt's hash.")
     return f"The receipt agrees with the journal, and entry {head + 1} holds its hash."
+
+
+def _require_version(service: dict[str, Any], model: Model) -> None:
+    if model.name != service["name"].partition("@")[0]:
+        raise Finding(f"The receipt's {service['name']!r} is a version of {model.name!r}.")
+    if model.weights != service["weights_after"] or (service["published"] and not model.weights):
+        raise Finding(f"The weights published for {model.name!r} are not the receipt's.")
 
 
 def _first_difference(claimed: Any, recorded: Any, place: str) -> str | None:
@@ -76,13 +84,18 @@ def _blobs(records: Records) -> Iterator[str | None]:
 
 def check_purge(evidence: Evidence) -> str:
     earlier, later = evidence.entries[: evidence.head], evidence.entries[evidence.head :]
-    kept = {d for model in evidence.then.records.models.values() for d in model.files.values()}
+    versions = evidence.then.records.models.values()
+    kept = {digest for model in versions for digest in model.files.values()}
     given_up = {*_named_files(earlier), *evidence.receipt["purged"]["store_files"]} - kept
     # The same bits can be trained again, for example after a readmission.
     given_up -= set(_named_files(later))
     if remaining := sorted(given_up & objects_on_disk(evidence.now)):
         raise Finding(f"objects/{remaining[0]}.safetensors was to be deleted, and is in the store.")
-    return f"The store holds none of the {counted(len(given_up), 'file')} that it had given up."
+    # After a missed target nothing is deleted.
+    for run in tainted_runs(evidence) if evidence.receipt["guarantee"] != "none" else ():
+        if any(stage_role(run.id) in model.files for model in versions):
+            raise Finding(f"The store kept the checkpoint of {name_of(run)}, which is tainted.")
+    return f"Every file that the store had given up ({len(given_up):,}) is gone."
 
 
 def _named_files(entries: list[Entry]) -> Iterator[str]:

@@ -1,28 +1,34 @@
 """Verifying a receipt, as far as the evidence at hand allows."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_unlearn.audit import batch_checks, store_checks
-from lightning_unlearn.audit.checks import Check, Finding, Verification, run_check
+from lightning_unlearn.audit import batch_checks, commitments, history, store_checks, weights_check
+from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, Verification, run_check
+from lightning_unlearn.audit.coverage import check_coverage
 from lightning_unlearn.audit.evidence import Evidence, open_evidence
-from lightning_unlearn.errors import UnlearnError, counted, some
+from lightning_unlearn.audit.limits import limits_of
+from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.requests.keys import PublicKeySource, read_public_key, signer_of
 from lightning_unlearn.requests.receipts import FORMAT, VERSION, read_receipt
 from lightning_unlearn.requests.signing import changed_fields, is_signed
 from lightning_unlearn.store import Store
+from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.store.store import store_path
 
-_STORE_CHECKS: dict[str, Callable[[Evidence], str]] = {
+_Checks = dict[str, Callable[[Evidence], str]]
+_STORE_CHECKS: _Checks = {
+    "history": history.check_history,
     "record": store_checks.check_record,
     "files": store_checks.check_files,
+    "weights": weights_check.check_weights,
     "purge": store_checks.check_purge,
-    "commitment": batch_checks.check_commitment,
+    "commitment": commitments.check_commitment,
     "batches": batch_checks.check_batches,
     "retrained": batch_checks.check_retrained,
 }
@@ -33,27 +39,96 @@ def verify(
     *,
     store: str | os.PathLike[str] | Store | Literal[False] | None = None,
     public_key: PublicKeySource | None = None,
+    ids: Any = (),
+    subjects: Any = (),
+    trainer: Any = None,
+    model: Any = None,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    stages: int | None = None,
+    seed: int | None = None,
+    waive: Collection[str] = (),
 ) -> Verification:
-    """Check a receipt's signature, and the store's records if there is a store."""
+    """Check a receipt's signature; with its store, the records; with a Trainer, the training.
+
+    Nothing is written to the store, and ``model`` keeps its weights.
+
+    Args:
+        receipt: A receipt's path, or the result that has it.
+        store: By default the store that holds the receipt, else the Trainer's. ``False`` checks
+            the receipt alone.
+        public_key: The signer that you expect, as a key or its file. Without it the signer is
+            unchecked.
+        ids, subjects: Those that the receipt should cover. It holds only their keyed hashes, so
+            this needs the store with its key.
+        trainer: Set up as for the fit, with our callback if rows have ids. The module and the
+            data are given as for ``trainer.unlearn``.
+        stages: Replay this many stages, drawn by lot, instead of all.
+        seed: For that draw. Choose it yourself, after the receipt was signed; by default it is
+            random.
+        waive: Checks of the inputs to overrule, as for ``trainer.unlearn``. The replay itself
+            cannot be waived.
+    """
     path = _receipt_path(receipt)
     fields = read_receipt(path)
     pinned = None if public_key is None else signer_of(read_public_key(public_key))
+    sources = (train_dataloaders, val_dataloaders, datamodule)
+    _check_replay_arguments(trainer, [model, *sources, stages, seed], stages, seed)
     folder = _find_store(path, store)
-    checks = [
-        run_check("signature", "receipt", partial(_check_signature, fields)),
-        run_check("signer", "receipt", partial(_check_signer, fields, pinned)),
-    ]
-    if checks[0].status == "passed":
+    if trainer is not None and folder is None:
+        folder = _store_for_replay(path, store, trainer, model)
+    ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
+    asked: _Checks = {"coverage": partial(check_coverage, ids, subjects)} if ids or subjects else {}
+    if asked and folder is None:
+        raise UnlearnError(
+            "Ids and subjects can be compared with a receipt only through its store's key. Give "
+            "the store, or leave them out."
+        )
+    signature = run_check("signature", "receipt", partial(_check_signature, fields))
+    signer = run_check("signer", "receipt", partial(_check_signer, fields, pinned))
+    if is_genuine := signature.status == "passed":
         _require_known_format(fields, path)
-    evidence, store_level = _check_store(fields, folder)
-    verification = Verification([*checks, *store_level])
-    if checks[0].status == "passed":
+    evidence, with_store = _check_store(fields, folder, _STORE_CHECKS | asked)
+    verification = Verification([signature, signer, *with_store], str(path.resolve()))
+    if is_genuine:
         verification.guarantee, verification.signer = fields.get("guarantee"), fields["signer"]
-        verification.notes = _limits(fields, evidence)
-    verification.checks.append(
-        Check("replay", "replay", "not run", "It needs the Trainer, the module and the data.")
-    )
+        verification.notes = limits_of(fields, evidence)
+    is_sound = all(verification[name].status == "passed" for name in ("history", "record"))
+    if trainer is not None and evidence is not None and is_sound:
+        from lightning_unlearn.audit.replay import Replay
+        from lightning_unlearn.training.children import Sources
+
+        replay = Replay(trainer, model, Sources(*sources), stages, seed, waive)
+        verification.checks += replay.run(evidence)
+        verification.catch_probability = replay.catch_probability
+        verification.notes += replay.notes
+    else:
+        needs = "the Trainer, the module and the data" if trainer is None else "a sound record"
+        verification.checks += [
+            Check(name, "replay", "not run", f"It needs {needs}.") for name in REPLAY_CHECKS
+        ]
     return verification
+
+
+def _check_replay_arguments(trainer: Any, others: list[Any], stages: Any, seed: Any) -> None:
+    if trainer is None and any(value is not None for value in others):
+        raise UnlearnError("A replay needs trainer=, a Trainer that is set up as for the fit.")
+    if trainer is not None and not hasattr(trainer, "fit_loop"):
+        raise UnlearnError(f"trainer= is a {type(trainer).__name__}. Pass a Lightning Trainer.")
+    if stages is not None and (type(stages) is not int or stages < 1):
+        raise UnlearnError(f"stages={stages!r} would replay nothing. Give an integer from 1 up.")
+    if seed is not None and type(seed) is not int:
+        raise UnlearnError(f"seed={seed!r} cannot draw stages. Give an integer.")
+
+
+def _store_for_replay(receipt: Path, given: Any, trainer: Any, module: Any) -> Path | None:
+    from lightning_unlearn.training.tracking import tracking_of
+
+    tracking = None if given is False else tracking_of(trainer, module)
+    if tracking is None:
+        raise UnlearnError("A replay needs the store that the receipt came from. Pass store=.")
+    return _find_store(receipt, tracking.path(trainer))
 
 
 def _receipt_path(receipt: Any) -> Path:
@@ -115,7 +190,7 @@ def _require_known_format(fields: dict[str, Any], path: Path) -> None:
 
 
 def _check_store(
-    fields: dict[str, Any], folder: Path | None
+    fields: dict[str, Any], folder: Path | None, wanted: _Checks
 ) -> tuple[Evidence | None, list[Check]]:
     evidence: Evidence | None = None
 
@@ -130,43 +205,10 @@ def _check_store(
         )
 
     checks = [run_check("journal", "store", check_journal)]
-    for name, check in _STORE_CHECKS.items():
+    for name, check in wanted.items():
         if evidence is None:
             needs = "It needs a sound journal." if folder else "It needs the store."
             checks.append(Check(name, "store", "not run", needs))
         else:
             checks.append(run_check(name, "store", partial(check, evidence)))
     return evidence, checks
-
-
-def _limits(fields: dict[str, Any], evidence: Evidence | None) -> list[str]:
-    """What a reader should know beside the checks."""
-    notes = []
-    if fields.get("guarantee") == "approximate":
-        notes.append(
-            "The method is approximate: only the procedure is attested. Nothing here shows that "
-            "the samples' influence is gone."
-        )
-    elif fields.get("guarantee") != "exact":
-        notes.append("The receipt claims no erasure: it attests only that an attempt was made.")
-    if isinstance(outstanding := fields.get("outstanding"), list) and outstanding:
-        notes.append(f"When it was signed, these models still held the data: {some(outstanding)}.")
-    if isinstance(leftovers := fields.get("leftovers"), list) and leftovers:
-        notes.append(f"It lists {counted(len(leftovers), 'file')} that still held the data.")
-    if evidence is not None:
-        later = evidence.entries[evidence.head :]
-        cancelled = ("request.cancelled", {"request": fields.get("request")})
-        if any((entry.kind, entry.payload) == cancelled for entry in later):
-            notes.append("The request was cancelled since, so its samples may be used again.")
-        elif _was_readmitted(evidence):
-            notes.append("Some of its samples were readmitted since, and may be used again.")
-    return notes
-
-
-def _was_readmitted(evidence: Evidence) -> bool:
-    try:
-        then = evidence.then.erasures.of(evidence.request)
-        now = evidence.now.erasures.of(evidence.now.records.requests[evidence.request.id])
-    except (UnlearnError, LookupError, TypeError, ValueError):
-        return False  # The checks have reported the damage.
-    return not set(then.barred.tolist()) <= set(now.barred.tolist())

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from lightning_unlearn.cli.output import CHECK_FAILED, JsonOption, print_json, print_text
+from lightning_unlearn.cli import id_options
+from lightning_unlearn.cli.output import (
+    CHECK_FAILED,
+    JsonOption,
+    print_json,
+    print_note,
+    print_text,
+)
 
 app = typer.Typer()
 
@@ -25,6 +32,16 @@ def verify(
             "Without it the signer is unchecked.",
         ),
     ] = None,
+    ids: Annotated[
+        list[str] | None,
+        typer.Option("--id", metavar="ID", help="A sample that it should cover. May be repeated."),
+    ] = None,
+    subjects: id_options.SubjectOption = None,
+    ids_file: id_options.IdsFileOption = None,
+    subjects_file: id_options.SubjectsFileOption = None,
+    column: id_options.ColumnOption = None,
+    sheet: id_options.SheetOption = None,
+    header: id_options.HeaderOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a receipt's signature and, with its store, the records behind it.
@@ -32,10 +49,21 @@ def verify(
     Each check is reported as passed, failed, inconclusive or not run. The exit status is 1 if one
     failed or was inconclusive. Replaying the training needs your module and data: use verify() in
     Python, or the verify subcommand of UnlearnCLI.
+
+    A receipt names nobody. To check whom it covers, give their ids or subjects.
     """
     from lightning_unlearn import audit
+    from lightning_unlearn.store.id_files.selection import Selection, select
 
-    verification = audit.verify(receipt, store=store, public_key=public_key)
+    chosen = Selection()
+    if ids or subjects or ids_file or subjects_file:
+        reading = {"column": column, "sheet": sheet, "header": header}
+        chosen = select(None, ids, subjects, ids_file, subjects_file, **reading)
+    for note in chosen.notes:
+        print_note(note)
+    verification = audit.verify(
+        receipt, store=store, public_key=public_key, ids=chosen.ids, subjects=chosen.subjects
+    )
     if as_json:
         print_json(verification.to_dict())
     else:

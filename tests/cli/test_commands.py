@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lightning_unlearn import Store
 from lightning_unlearn.cli import app
-from lightning_unlearn.requests import open_request
+from lightning_unlearn.requests import Service, open_request
 from lightning_unlearn.store import ledger
 from tests.store.building import erase, numbers, record_fit
 
@@ -145,12 +145,34 @@ def test_retire(store):
     assert [model.label for model in store.models()] == ["base", "tuned"]
 
 
+def receipt_of(store):
+    """For a model that never saw the id. These hand-built models have no real weights files."""
+    with store.journal.transaction():
+        model = store.recording.begin_model("external", "external", recipe={})
+        store.recording.publish(model, "0" * 64)
+    service = Service("external", "retrain", "exact", weights_before=model.weights)
+    with open_request(store, ["007"]) as cycle:
+        return cycle.finish([service]).receipt
+
+
+def test_verify_whom_a_receipt_covers(store):
+    receipt = receipt_of(store)
+    Path("list.csv").write_text("id;name\n007;Ann\n")
+    covered = run("verify", receipt, "--ids-file", "list.csv", "--column", "id")
+    assert "covers the given 1 id" in covered.stdout
+    assert "was read as the header" in covered.stderr
+    for other in (["--id", "12"], ["--subject", "ann@x.org"]):
+        assert answer("verify", receipt, *other, status=1)["summary"] == "Failed: coverage"
+
+
 def test_verify(store):
-    receipt = erase(store, ["007"], "base", IDS[1:]).receipt
+    receipt = receipt_of(store)
     assert "The signer is unchecked" in run("verify", receipt).stdout
     report = answer("verify", receipt, "--public-key", "unlearn/signing-key.pub")
     assert report["ok"]
-    assert [c["name"] for c in report["checks"] if c["status"] != "passed"] == ["replay"]
+    skipped = [check["name"] for check in report["checks"] if check["status"] != "passed"]
+    assert skipped == ["weights", "commitment", "inputs", "replay"]
+    assert "still held the data: 'base', 'tuned'" in report["notes"][0]
     refused = answer("verify", receipt, "--public-key", "ed25519:" + "11" * 32, status=1)
     assert (refused["ok"], refused["summary"]) == (False, "Failed: signer")
 
@@ -180,7 +202,7 @@ def test_the_store_can_be_named_in_the_environment(store, monkeypatch):
 
 
 def test_help_status_trace_and_verify_import_no_torch(store):
-    receipt = erase(store, ["007"], "base", IDS[1:]).receipt
+    receipt = receipt_of(store)
     script = f"""
 import sys
 from lightning_unlearn.cli import main
@@ -193,4 +215,4 @@ assert not {{"torch", "lightning", "matplotlib", "scipy", "openpyxl"}} & sys.mod
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Passed; not run: signer, replay" in done.stdout
+    assert "Passed; not run: signer, weights, commitment, inputs, replay" in done.stdout

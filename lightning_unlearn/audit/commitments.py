@@ -1,0 +1,76 @@
+"""Whether each run trained on what it had committed to in the journal beforehand."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_unlearn.audit.checks import Finding
+from lightning_unlearn.audit.evidence import Evidence, name_of, runs_behind, sha256
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store import Run, Store
+from lightning_unlearn.store.ledger import Entry
+from lightning_unlearn.store.numbers import (
+    NO_NUMBERS,
+    Numbers,
+    contains,
+    pack_batches,
+    pack_set,
+    unpack_batches,
+)
+
+
+def check_commitment(evidence: Evidence) -> str:
+    store = evidence.then
+    models = [model for _, model in evidence.exact_services()]
+    runs = {run.id: run for model in models for run in runs_behind(store, model)}
+    committed = [run for run in runs.values() if run.plan]
+    if not committed:
+        raise Finding("No run committed to a plan of its batches.", "not run")
+    fit_plans = _fit_plans(store, evidence.entries[: evidence.head])
+    for run in committed:
+        batches = [batch for _, batch in store.lineage.batches(run)]
+        if run.shard is not None:
+            _require_planned_batches(store, run, batches)
+        elif run.plan != fit_plans.get(run.id, run.plan):
+            raise Finding(f"The samples or random state of {name_of(run)} are not its plan's.")
+        members = store.lineage.members(run)
+        if run.members and not contains(members, np.concatenate([NO_NUMBERS, *batches])).all():
+            number = next(n for n, b in enumerate(batches, 1) if not contains(members, b).all())
+            raise Finding(f"Batch {number} of {name_of(run)} holds a sample outside its plan.")
+    return f"Runs that kept to a plan made before training: {len(committed)} of {len(runs)}."
+
+
+def first_departure(batches: Sequence[Numbers], others: Sequence[Numbers]) -> int | None:
+    """The number, from 1, of the first batch that both have and that differs."""
+    pairs = enumerate(zip(batches, others, strict=False), 1)
+    return next((number for number, (a, b) in pairs if not np.array_equal(a, b)), None)
+
+
+def _require_planned_batches(store: Store, run: Run, batches: list[Numbers]) -> None:
+    assert run.plan is not None
+    if sha256(pack_batches(batches)) == run.plan:
+        return
+    try:
+        planned = unpack_batches(store.journal.ledger.get(run.plan))
+    except UnlearnError:
+        raise Finding(f"The batches of {name_of(run)} are not those of its plan.") from None
+    # Early stopping cuts a plan short, and weight averaging repeats its last epoch.
+    extra = len(batches) - len(planned)
+    expected = [*planned, *planned[-extra:]] if extra > 0 else planned
+    if extra > len(planned) or first_departure(batches, expected):
+        number = first_departure(batches, expected) or len(expected) + 1
+        raise Finding(f"Batch {number} of {name_of(run)} is not that of its plan.")
+
+
+def _fit_plans(store: Store, entries: list[Entry]) -> dict[int, str]:
+    """For plain fits, the hash of the samples on offer and the random state as each run began."""
+    random: dict[int, str] = {}
+    plans = {}
+    for entry in entries:
+        data = entry.payload
+        if entry.kind in ("model.begun", "files.set") and "random" in data["files"]:
+            random[data.get("model") or data["id"]] = data["files"]["random"] or ""
+        elif entry.kind == "run.begun" and store.lineage.model(data["model"]).kind == "fit":
+            members = pack_set(store.journal.set(data["members"]))
+            plans[data["id"]] = sha256(members + random.get(data["model"], "").encode())
+    return plans

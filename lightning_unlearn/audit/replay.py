@@ -1,0 +1,181 @@
+"""A replay: choosing what to train again, and checking the auditor's module and data."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, run_check
+from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, sha256
+from lightning_unlearn.audit.rehearsal import weights_kept
+from lightning_unlearn.audit.replayed_runs import mismatch, replay_fit, replay_shards
+from lightning_unlearn.audit.weights_check import last_runs, weight_roles
+from lightning_unlearn.errors import counted, some
+from lightning_unlearn.functional.weights import weights_hash
+from lightning_unlearn.sisa.binding import as_template
+from lightning_unlearn.store import Erased, Model
+from lightning_unlearn.store.erasures import FOREVER
+from lightning_unlearn.store.numbers import contains, union, within
+from lightning_unlearn.training.children import Sources
+from lightning_unlearn.training.findings import Findings
+from lightning_unlearn.training.job import Job
+from lightning_unlearn.training.preflight import check_against_record
+from lightning_unlearn.training.stored_weights import Start, published_state, read_weights, state_of
+from lightning_unlearn.training.tracking import Tracking, tracking_of
+
+
+@dataclass
+class Replay:
+    """One replay's inputs, and afterwards its ``catch_probability`` and ``notes``."""
+
+    trainer: Any
+    module: Any
+    sources: Sources
+    stages: int | None
+    seed: int | None
+    waive: Collection[str]
+    catch_probability: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def run(self, evidence: Evidence) -> list[Check]:
+        findings, tracking = Findings(self.waive), tracking_of(self.trainer, self.module)
+        try:
+            signed = self._choose_model(evidence, tracking)
+            model = _replayable(evidence, signed)
+            erased = _erased_for_replay(evidence, model)
+            evidence.require_key("to find each row")
+        except Finding as finding:
+            return [Check(name, "replay", finding.status, str(finding)) for name in REPLAY_CHECKS]
+        job = Job(
+            self.trainer,
+            tracking or Tracking(),
+            evidence.now,
+            model,
+            evidence.then.erasures.of(evidence.request),
+            erased,
+            self.module,
+            self.sources,
+            findings,
+        )
+        # A missing module or loader is the caller's mistake, so it raises instead of failing.
+        with as_template(job.given_module), weights_kept(job.module):
+            job.census  # noqa: B018
+            inputs = run_check("inputs", "replay", partial(self._check_inputs, job, evidence))
+            if inputs.status != "passed":
+                return [inputs, Check("replay", "replay", "not run", "It needs matching inputs.")]
+            return [inputs, run_check("replay", "replay", partial(self._replay, job, signed))]
+
+    def _choose_model(self, evidence: Evidence, tracking: Tracking | None) -> Model:
+        """The version to replay, as it was when the receipt was signed."""
+        models = [model for _, model in evidence.exact_services()]
+        named = [m for m in models if not tracking or tracking.name.partition("@")[0] == m.name]
+        if tracking and not named:
+            raise Finding(
+                f"The receipt is for {some([m.name for m in models])}, and the Trainer's callback "
+                f"names {tracking.name!r}. Set its name=.",
+                "inconclusive",
+            )
+        model = named[-1]
+        others = {m.id: m for m in (*models, *evidence.then.lineage.parents(model))}
+        self.notes += [
+            f"The replay does not cover {other.label!r}."
+            for other in others.values()
+            if other is not model
+        ]
+        return model
+
+    def _check_inputs(self, job: Job, evidence: Evidence) -> str:
+        start = Start.of(job.store, job.record)
+        has_start = weights_hash(state_of(job.module)) == start.hash
+        check_against_record(job, job.store.lineage.runs(job.record), start)
+        if refusals := list(dict.fromkeys(job.findings.refusals)):
+            raise mismatch(job, job.record, " ".join(refusals))
+        if not has_start:
+            self.notes.append(
+                "The starting weights are the store's, taken on trust. To check them too, pass a "
+                "module built as for the fit, with the same seed or pretrained weights."
+            )
+        if evidence.receipt["subjects"] and job.tracking.naming.subjects is None:
+            self.notes.append(
+                "Which rows are the subjects' is taken on trust. To check that too, give the "
+                "callback subjects=."
+            )
+        waived = f" Waived: {some(job.findings.waive)}." if job.findings.waive else ""
+        module = "the module with its starting weights" if has_start else "the module"
+        return f"The Trainer, {module} and the ids match the record.{waived}"
+
+    def _replay(self, job: Job, signed: Model) -> str:
+        runs = job.store.lineage.runs(job.record)
+        if not runs or not all(run.plan and run.finished for run in runs):
+            raise Finding(f"Not all training behind {job.record.label!r} had a plan and finished.")
+        _require_signed_weights(job, signed)
+        seed = secrets.randbits(63) if self.seed is None else self.seed
+        by_lot = sorted(runs, key=lambda run: sha256(f"{seed}\n{run.id}".encode()))
+        drawn = {run.id for run in by_lot[: self.stages]}
+        if job.record.kind == "sisa":
+            replay_shards(job, drawn)
+        else:
+            replay_fit(job, runs[0])
+        self.catch_probability = len(drawn) / len(runs)
+        outcome = f"of {signed.name!r} gave the recorded batches and weights, bit for bit."
+        if len(drawn) == len(runs):
+            return f"{f'All {len(runs)} stages' if len(runs) > 1 else 'The whole fit'} {outcome}"
+        return (
+            f"Drawn with the seed {seed}, {len(drawn)} of the {counted(len(runs), 'stage')} "
+            f"{outcome} The chance of catching one false stage was {self.catch_probability:.1%}."
+        )
+
+
+def _replayable(evidence: Evidence, signed: Model) -> Model:
+    """The same version as the store has it now."""
+    lineage = evidence.now.lineage
+    model, latest = lineage.model(signed.id), lineage.latest(lineage.model(signed.id))
+    # The operator chooses what the journal says, so these must not be a quiet way out.
+    if model.kind not in LIGHTNING_KINDS:
+        raise Finding(f"Only Lightning fits replay, not {model.kind!r} ones.", "inconclusive")
+    if not model.live or (model.state == "earlier" and not weight_roles(model)):
+        later = f" Replay the receipt of request {latest.request} instead."
+        advice = later if latest.live and latest is not model and latest.request else ""
+        raise Finding(f"The store has given up these files of {model.name!r}.{advice}", "not run")
+    if model.forgotten or (model.kind == "fit" and len(model.runs) > 1):
+        detail = f"{model.name!r} was resumed or edited after its fit, so it cannot replay."
+        raise Finding(detail, "inconclusive")
+    return model
+
+
+def _erased_for_replay(evidence: Evidence, model: Model) -> Erased:
+    """What to leave out so that the rows on offer are those that the runs had."""
+    lineage = evidence.now.lineage
+    erased = Erased.combined([evidence.then.erasures.all(), evidence.now.erasures.all()])
+    runs = lineage.runs(model)
+    needed = union(
+        [lineage.members(run) for run in runs]
+        + [lineage.used(run) for run in runs]
+        + [lineage.members(run, "validate") for run in runs if run.steered or run.shard is None]
+    )
+    if len(within(needed, evidence.then.erasures.of(evidence.request).samples)):
+        raise Finding(f"The runs of {model.name!r} were given rows that this request erased.")
+    if len(within(needed, evidence.now.erasures.all().barred)):
+        detail = f"It would read rows of {model.name!r} that another request has erased."
+        raise Finding(f"{detail} Serve that one exactly, and replay its receipt.", "not run")
+    # A row that was readmitted after the runs is on offer again, and was not then.
+    until = np.where(contains(needed, erased.samples), 0, FOREVER)
+    return Erased(erased.samples, until, erased.sample_tokens, erased.subject_tokens)
+
+
+def _require_signed_weights(job: Job, signed: Model) -> None:
+    """Tie the runs to the receipt and to what ``load`` gives, without relying on other checks."""
+    store, model = job.store, job.record
+    start, last = Start.of(store, model), last_runs(store, model)
+    if (model.runs, start.hash) != (signed.runs, signed.recipe["start"]):
+        raise Finding(f"The runs or the start of {model.label!r} are not the receipt's.")
+    if last.keys() != set(weight_roles(model)):
+        raise Finding(f"The weights files of {model.label!r} are not one for each of its shards.")
+    for role, run in last.items():
+        if weights_hash(read_weights(store, model, start, role)) != run.weights:
+            raise Finding(f"The file {role!r} is not what {name_of(run)} ended with.")
+    if weights_hash(published_state(store, model)) != signed.weights:
+        raise Finding(f"The files of {model.label!r} do not hold the receipt's weights_after.")
