@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_unlearn.audit.checks import Check, Verification
     from lightning_unlearn.audit.forging import Forgery, forge
     from lightning_unlearn.audit.references import retrain_references
+    from lightning_unlearn.audit.ulira import ulira_attack
     from lightning_unlearn.audit.verification import verify
 
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Verification": "checks",
     "forge": "forging",
     "retrain_references": "references",
+    "ulira_attack": "ulira",
     "verify": "verification",
 }
 
@@ -27,6 +29,7 @@ __all__ = [
     "Verification",
     "forge",
     "retrain_references",
+    "ulira_attack",
     "verify",
 ]
 
