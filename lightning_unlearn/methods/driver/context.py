@@ -44,7 +44,7 @@ class Context:
     Args:
         model: Changed in place.
         forget, retain, held_out: Loaders, or anything else that ``evaluate`` takes.
-        task: By default, the module's own ``training_step`` and ``forward``.
+        task: By default its ``unlearning_task``, else its ``training_step`` and ``forward``.
         place: Moves a batch to the model's device.
         precision: Opens the context for a forward pass, such as ``torch.autocast``.
         log: Called with some metrics and the number of the step.
@@ -64,7 +64,8 @@ class Context:
         log: Callable[[Mapping[str, float], int], None] = do_nothing,
         batch_size: int | None = None,
     ) -> None:
-        self.model, self.task = model, task or ModuleTask()
+        self.model = model
+        self.task: Task = task or getattr(model, "unlearning_task", None) or ModuleTask()
         self.place = place or partial(prepared, model)
         self.precision, self.log = precision, log
         self.forget = SampleSet("forget", forget, self.place, batch_size)
