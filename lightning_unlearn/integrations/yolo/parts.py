@@ -141,7 +141,10 @@ class Pool:
     def save(self) -> None:
         while self._unsaved:
             _, part = self._unsaved.popitem()
-            write_json(self.folder / f"{part.id}.json", {f.name: getattr(part, f.name) for f in fields(part)})
+            write_json(
+                self.folder / f"{part.id}.json",
+                {f.name: getattr(part, f.name) for f in fields(part)},
+            )
 
     def sweep(self) -> None:
         """Delete what a failed or interrupted operation wrote and never described."""
@@ -178,7 +181,9 @@ class Pool:
 
     def _write(self, part: str, contents: Mapping[str, bytes | str], *, pack: bool) -> None:
         if pack:
-            bodies = [c if isinstance(c, bytes) else Path(c).read_bytes() for c in contents.values()]
+            bodies = [
+                c if isinstance(c, bytes) else Path(c).read_bytes() for c in contents.values()
+            ]
             index = json.dumps(dict(zip(contents, map(len, bodies), strict=True)))
             (self.folder / f"{part}.pack").write_bytes(b"".join([index.encode(), b"\n", *bodies]))
             return

@@ -38,10 +38,10 @@ class Planner:
         self._trainer: str | None = None
 
     def plan(self, *, retrain_unknown: bool, trainer: str | None) -> Plan:
-        store, lineage = self._store, self._lineage
+        store, lineage, cycle = self._store, self._lineage, self._cycle
         self._trainer = trainer
         for model in yolo_models(store):
-            doubted = retrain_unknown and store.is_in_doubt(model, self._cycle.request)
+            doubted = retrain_unknown and store.is_in_doubt(model, cycle.own, cycle.request)
             held = len(lineage.held(model, self._cycle.own, "exact"))
             if model.state == "current" and (held or doubted):
                 self._add(model, model)
