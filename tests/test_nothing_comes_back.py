@@ -1,6 +1,7 @@
 """Each way in which erased data could return after a request."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import (
     LineageCallback,
+    SISACallback,
     Store,
     UnlearnError,
     UnlearnWarning,
@@ -47,7 +49,7 @@ def test_unknown_ids_and_a_subjects_new_rows_are_barred_until_readmitted():
     def fit(rows):
         owners = [f"p{number % 20}" for number in rows.ids]
         tracked = trainer(LineageCallback("store", ids="ids", subjects=owners), max_epochs=1)
-        tracked.fit(seeded(schedule=False), loader(rows))
+        tracked.fit(seeded(schedule=False), loader(rows, batch_size=10))
         return tracked, {i for batch in recorded_batches(Store("store")) for i in batch}
 
     tracked, _ = fit(Rows(range(40)))
@@ -85,15 +87,15 @@ def test_old_checkpoints_are_refused_listed_and_purged_only_on_request(tmp_path)
     ]
 
 
-@pytest.mark.parametrize("callback", [LineageCallback, lambda store: sharded().callbacks[0]])
+@pytest.mark.parametrize("callback", [LineageCallback, partial(SISACallback, shards=2)])
 def test_tainted_starting_weights_are_refused_whole_or_in_part(callback):
-    model, tracked = fitted()
+    model, tracked = fitted(ids="ids")
     old = {name: value.clone() for name, value in model.net[0].state_dict().items()}
     tracked.unlearn(GONE)
     other = Net(seed=3)
     other.net[0].load_state_dict(old)
     with pytest.raises(UnlearnError, match="The starting weights came from the model 'model'"):
-        trainer(callback("store")).fit(other, loader(Rows(without=GONE)))
+        trainer(callback("store", ids="ids")).fit(other, loader(Rows(without=GONE)))
 
 
 def test_the_unlearned_weights_can_be_trained_on():

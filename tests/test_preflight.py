@@ -34,7 +34,7 @@ def test_all_that_sisa_cannot_honour_is_reported_together():
     for cause in ("slices=3 with max_epochs=2", "WeightedRandomSampler", "limit_train_batches=2"):
         assert cause in str(caught.value)
     with pytest.raises(UnlearnError, match="the iterable dataset Stream"):
-        sharded(ids=2).fit(seeded(), DataLoader(Stream(), 8))
+        sharded(ids=2).fit(seeded(schedule=False), DataLoader(Stream(), 8))
     assert Store("store").records.sequence == 1
 
 

@@ -67,7 +67,7 @@ class StageDriver(RecordingCallback):
     """The first callback, so that it saves the stage before averaged weights replace its own."""
 
     def __init__(self, data: StageData, stage: Stage, part: str) -> None:
-        self.log = BatchLog()
+        self.batch_log = BatchLog()
         self.checkpoint: dict[str, Any] = {}
         self._data, self.stage = data, stage
         self._batches_done = 0
@@ -148,7 +148,7 @@ class StageDriver(RecordingCallback):
         return self._data.schedule_steps if trainer.schedule_was_read else horizon_of(scheduler)
 
     def _on_batch(self, indices: Numbers) -> None:
-        self.log.add_indices("train", self._data.samples, indices)
+        self.batch_log.add_indices("train", self._data.samples, indices)
         self._data.on_batch(len(indices))
         # Here and not in a hook, since the batch transfer hooks run first and may augment.
         seed_globals(self.stage.seed + _STEPPING + self._batches_done)
@@ -159,7 +159,7 @@ class StageDriver(RecordingCallback):
             return loader
         data = self._data
         seed_generators(owned_generators(loader), self.stage.seed)
-        return watched(loader, "validate", data.census, data.erased, self.log, self.trainer)
+        return watched(loader, "validate", data.census, data.erased, self.batch_log, self.trainer)
 
 
 class _PlannedBatches:

@@ -194,6 +194,7 @@ def test_every_trainer_argument_is_copied_to_children_or_left_out_on_purpose():
     as_callbacks_or_flags = {"max_time", "fast_dev_run", "barebones"}
     many_processes = {"strategy", "num_nodes", "sync_batchnorm", "use_distributed_sampler"}
     parents_only = {"profiler", "inference_mode", "model_registry", "enable_autolog_hparams"}
+    parents_only |= {"limit_test_batches", "limit_predict_batches"}
     known = set_by_us | process_wide | as_callbacks_or_flags | many_processes | parents_only
     arguments = set(inspect.signature(L.Trainer.__init__).parameters) - {"self"}
     assert arguments - known == set(flags_of(sharded()))
