@@ -1,4 +1,4 @@
-"""Erase mislabelled rows, compare the result with retraining, and write report.html."""
+"""Erase one supplier's rows, compare the result with retraining, and write report.html."""
 
 from typing import Any
 
@@ -33,19 +33,20 @@ def main() -> None:
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels))
     images, labels = images[order].float() / 8 - 0.6, labels[order]
-    # Thirty suppliers sent 40 rows each, and the first one's labels are wrong.
+    # Thirty suppliers sent 40 scans each. The first one's scanner turns them upside down.
     suppliers = [f"supplier-{row // 40}" for row in range(1200)]
-    labels[:40] = (labels[:40] + torch.randint(1, 10, (40,))) % 10
-    train = TensorDataset(images[:1200], labels[:1200])
+    turned = images.flip(1)
+    train = TensorDataset(torch.cat([turned[:40], images[40:1200]]), labels[:1200])
     test = TensorDataset(images[1200:], labels[1200:])
 
-    callback = SISACallback("store", shards=4, slices=2, subjects=suppliers)
+    callback = SISACallback("store", shards=3, slices=2, subjects=suppliers)
     trainer = L.Trainer(
         max_epochs=12,
         callbacks=[callback],
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
+        enable_progress_bar=False,
     )
     trainer.fit(Net(), DataLoader(train, batch_size=64, shuffle=True))
 
@@ -57,6 +58,8 @@ def main() -> None:
         forget=Subset(train, range(40)),
         retain=Subset(train, range(40, 1200)),
         test=test,
+        # A fair attack compares the erased scans with unseen ones from the same scanner.
+        unseen=TensorDataset(turned[1200:], labels[1200:]),
         original=original,
         retrained=retrain_references(trainer, count=3),
         relearning=True,

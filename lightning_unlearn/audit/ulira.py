@@ -20,6 +20,7 @@ from lightning_unlearn.evaluation.readings import Kind, check_task, scorer_for
 from lightning_unlearn.functional.weights import State, weights_hash
 from lightning_unlearn.methods import Method, resolve_method
 from lightning_unlearn.methods.approximate import GuidedMethod
+from lightning_unlearn.methods.base import ExactMethod
 from lightning_unlearn.methods.serving.rows import RowFinder
 from lightning_unlearn.methods.serving.selection import Share
 from lightning_unlearn.methods.serving.tracked import TrackedWork
@@ -71,7 +72,9 @@ def ulira_attack(
         trainer, ids, subjects, model=model, sources=sources, start=start, waive=waive, task=task
     ) as rehearsal:
         job = rehearsal.job
-        name = "no unlearning" if chosen is None else _checked_name(job, chosen)
+        # Preparing refuses a method that cannot serve this model, and guards a user's own.
+        work = None if chosen is None else chosen.prepare(job)
+        name, chosen = (work.service.method, work.method) if work else ("no unlearning", None)
         rows = _Rows.of(job)
         halves = likelihood_ratio.paired_halves(len(rows.samples), shadows, seed)
         losses, hashes, missed = [], [], 0
@@ -165,22 +168,18 @@ class _Rows:
         return scores.loss[0, self.places], scores.likelihood
 
 
-def _checked_name(job: Job, method: Method) -> str:
-    """The method's name, unless it cannot serve this model."""
-    return method.prepare(job).service.method
-
-
 def _shadow(
     rehearsal: Rehearsal, method: Method | None, samples: Numbers, half: np.ndarray, seed: int
 ) -> tuple[nn.Module, bool]:
     """A model that trained on ``samples[half]`` and unlearned them, and whether it met the goal."""
     job = rehearsal.job
-    if method is not None and not isinstance(method, GuidedMethod):
+    if isinstance(method, ExactMethod):
         # An exact method ends, bit for bit, where training without the half would have.
         return rehearsal.train(job.erased, seed), True
     left_out = Erased.combined([job.store.erasures.all(), _as_erased(job, samples[~half])])
     if method is None:
         return rehearsal.train(left_out, seed), True
+    assert isinstance(method, GuidedMethod)
     # A copy keeps the module and the data that the job has already set up.
     request = copy.copy(job)
     request.own = _as_erased(job, samples[half])

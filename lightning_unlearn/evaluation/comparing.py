@@ -68,7 +68,8 @@ def evaluate(
         test: Samples that no model was trained on.
         original: The model before unlearning.
         retrained: One or more models trained without ``forget``, each with a seed of its own.
-        task: An object with ``loss`` and ``predict``, or with ``score``.
+        task: An object with ``loss`` and ``predict``, or with ``score``. By default the
+            model's ``unlearning_task``, else its ``forward`` and ``training_step``.
         unseen: Samples like ``forget`` that were never trained on. By default, ``test``.
         relearning: ``True`` or a ``Relearning``, to run that attack.
         ulira: What ``audit.ulira_attack`` found for the method, to count in the verdict and report.

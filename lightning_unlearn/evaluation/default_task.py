@@ -10,6 +10,12 @@ from lightning_unlearn.training.copies import copy_of
 from lightning_unlearn.training.tasks import ModuleTask
 
 
+def own_task(model: Any) -> Any:
+    """The task that a module, or an ensemble's member, brings as its ``unlearning_task``."""
+    owner = model.members[0] if isinstance(model, ShardEnsemble) else model
+    return getattr(owner, "unlearning_task", None)
+
+
 class DefaultTask(ModuleTask):
     """An ensemble has no ``training_step``, so it borrows one from a copy of a member."""
 

@@ -1,34 +1,20 @@
 """Running models and loaders without leaving a trace in them, or in the random state."""
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
+
+from lightning_unlearn.training.randomness import isolated, seed_globals
 
 
 @contextmanager
 def own_randomness(seed: int, loaders: Iterable[Any] = ()) -> Iterator[None]:
     """Seed the global generators, and afterwards restore them and the loaders' own."""
-    holders = [x for loader in loaders for x in (loader, getattr(loader, "sampler", None))]
-    generators = [getattr(holder, "generator", None) for holder in holders]
-    states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=devices):
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
+    with isolated(*loaders):
+        seed_globals(seed)
+        yield
 
 
 @contextmanager

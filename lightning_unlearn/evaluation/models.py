@@ -28,7 +28,7 @@ class Models:
         if datamodule is not None and not all(hasattr(datamodule, h) for h in TRANSFER_HOOKS):
             raise UnlearnError(
                 f"datamodule= is a {type(datamodule).__name__}. Pass the LightningDataModule "
-                "whose transfer hooks the training used, and the samples as forget=, retain=, test=."
+                "whose transfer hooks the training used; samples go in forget=, retain= and test=."
             )
         cast = [(UNLEARNED, _checked("model", model))]
         if original is not None:

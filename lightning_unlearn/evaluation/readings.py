@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import prepared, target_of
-from lightning_unlearn.evaluation.default_task import DefaultTask
+from lightning_unlearn.evaluation.default_task import DefaultTask, own_task
 from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores, ScoringTask
 from lightning_unlearn.functional.batches import copied_batch, count_rows, pick_rows
 from lightning_unlearn.training.tasks import Task
@@ -119,6 +119,7 @@ def scorer_for(
     task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any], datamodule: Any = None
 ) -> ScoringTask:
     """The task itself if it scores samples, else the reading that fits these first batches."""
+    task = task or own_task(model)
     if isinstance(task, ScoringTask):
         return task
     batches = [prepared(model, batch, datamodule) for batch in batches]

@@ -136,7 +136,7 @@ def _evidence(table: Table, check: Check) -> str:
     measured = table.measurements[check.metric]
     assert measured.unlearned and measured.reference is not None
     own, reference = (
-        number(value, measured.fraction) for value in (measured.unlearned.value, measured.reference)
+        number(value, vars(measured)) for value in (measured.unlearned.value, measured.reference)
     )
     source = "after retraining" if measured.retrained else "by chance"
     return f"{measured.title}: {own}, against {reference} {source}."

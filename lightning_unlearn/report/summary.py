@@ -39,7 +39,7 @@ def _rows(evaluation: Mapping[str, Any]) -> list[list[str]]:
     rows = [["", *columns]]
     for each in headline_metrics(evaluation):
         cells = [
-            (difference if column == "gap" else number)(each[column]["value"], each["fraction"])
+            (difference if column == "gap" else number)(each[column]["value"], each)
             if each[column]
             else "-"
             for column in columns

@@ -7,24 +7,26 @@ from typing import Any
 ROLES = ("original", "unlearned", "retrained")
 
 
-def number(value: float, fraction: bool = False) -> str:
-    if fraction:
+def number(value: float, measurement: Mapping[str, Any]) -> str:
+    """A value in the way that suits its metric."""
+    if measurement["fraction"]:
         return f"{value:.1%}"
-    if value == 0 or 0.001 <= abs(value) < 10:
+    if value == 0 or 0.001 <= abs(value) < 10 or measurement["name"].endswith("_auc"):
         return f"{value:.3f}"
     return f"{value:.1f}" if 10 <= abs(value) < 1e5 else f"{value:.2g}"
 
 
-def difference(value: float, fraction: bool = False, sign: str = "+") -> str:
+def difference(value: float, measurement: Mapping[str, Any], sign: str = "+") -> str:
     """A gap. That between two percentages is in points."""
-    text = f"{abs(value) * 100:.1f}" if fraction else number(abs(value))
-    sign = "" if float(text) == 0 else "-" if value < 0 else sign
-    return f"{sign}{text} pt" if fraction else f"{sign}{text}"
+    text = number(abs(value), measurement)
+    sign = "" if float(text.removesuffix("%")) == 0 else "-" if value < 0 else sign
+    return sign + text.replace("%", " pt")
 
 
-def span(interval: Sequence[float], fraction: bool = False, *, gap: bool = False) -> str:
-    low, high = ((difference if gap else number)(end, fraction) for end in interval)
-    return f"{low.removesuffix(' pt').removesuffix('%')} to {high}"
+def span(interval: Sequence[float], measurement: Mapping[str, Any], *, gap: bool = False) -> str:
+    """An interval, or nothing where its ends read alike."""
+    low, high = ((difference if gap else number)(end, measurement) for end in interval)
+    return "" if low == high else f"{low.removesuffix(' pt').removesuffix('%')} to {high}"
 
 
 def aim(measurement: Mapping[str, Any]) -> str:
@@ -33,7 +35,7 @@ def aim(measurement: Mapping[str, Any]) -> str:
     better = f"{direction.capitalize()} is better"
     if reference is None:
         return "Should match retraining" if direction == "match" else better
-    value = f"{measurement['reference_name']}: {number(reference, measurement['fraction'])}"
+    value = f"{measurement['reference_name']}: {number(reference, measurement)}"
     return f"Should match {value}" if direction == "match" else f"{better}; {value}"
 
 

@@ -1,12 +1,8 @@
 import json
 from pathlib import Path
 
-import pytest
-
-from lightning_unlearn import Store
 from tests.cli.test_commands import answer, run
-from tests.report.pages import Page, measured_on, request
-from tests.store.building import erase
+from tests.report.pages import Page, later_request, measured_on, request
 
 
 def saved(weights, **changes):
@@ -16,7 +12,7 @@ def saved(weights, **changes):
 
 def test_it_reports_the_latest_request_or_the_one_asked_for():
     first = request()
-    erase(Store("unlearn"), ["b"], "base", ["c"])
+    later_request(first)
     assert "Report: report.html" in run("report").stdout
     assert "request-2-1.json" in Page("report.html")["checks"]
     for choice in (["--request", 1], [first.receipt]):
@@ -35,9 +31,9 @@ def test_a_failed_check_or_a_bad_verdict_still_writes_the_page_and_exits_1():
     assert "Verdict: Under" in said.stdout and "None stated" in Page("report.html")["guarantee"]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
+def test_bad_input():
+    request()
+    for arguments, message in [
         (["--store", "elsewhere"], "elsewhere"),
         (["--request", 7], "no receipt for request 7. Requests that have one: 1"),
         (["--evaluation", "absent.json"], "not a readable evaluation: No such file"),
@@ -47,10 +43,7 @@ def test_a_failed_check_or_a_bad_verdict_still_writes_the_page_and_exits_1():
         (["--evaluation", {"measurements": [{}]}], "lacks something"),
         (["--evaluation", {"verdict": None}], "lacks something"),
         (["--store", "unlearn", "--evaluation", {}], "measured the weights other"),
-    ],
-)
-def test_bad_input(arguments, message):
-    request()
-    arguments = [saved("other", **each) if isinstance(each, dict) else each for each in arguments]
-    assert message in run("report", *arguments, status=2).stderr
+    ]:
+        given = [saved("other", **each) if isinstance(each, dict) else each for each in arguments]
+        assert message in run("report", *given, status=2).stderr
     assert not Path("report.html").exists()

@@ -20,11 +20,15 @@ MODEL = nn.Linear(6, 3)
 
 
 class Noisy(Dataset):
+    def __init__(self):
+        self.own = np.random.default_rng(0)
+
     def __len__(self):
         return len(X)
 
     def __getitem__(self, row):
-        return X[row] + torch.rand(()) + random.random() + np.random.rand(), Y[row]
+        noise = torch.rand(()) + random.random() + np.random.rand() + self.own.random()
+        return X[row] + noise, Y[row]
 
 
 def broken():
@@ -125,6 +129,7 @@ def test_the_model_the_loaders_and_the_random_state_are_unchanged(fails):
             [(w.requires_grad, w.grad is None, w.data_ptr()) for w in model.parameters()],
             [source.tolist() for source in (torch.get_rng_state(), generator.get_state())],
             (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]),
+            data.own.bit_generator.state,
         )
 
     diverged, before = broken(), state()

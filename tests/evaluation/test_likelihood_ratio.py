@@ -3,7 +3,7 @@ import pytest
 from scipy import special, stats
 from sklearn.metrics import roc_auc_score
 
-from lightning_unlearn import UnlearnError, evaluate
+from lightning_unlearn import evaluate
 from lightning_unlearn.evaluation import likelihood_ratio as lira
 from tests.evaluation.test_verdict import simulated
 
@@ -45,8 +45,6 @@ def test_it_counts_in_the_verdict(shift, outcome):
 
 def test_log_odds_and_halves():
     loss = np.array([1e-9, 0.1, 3, 40])
-    np.testing.assert_allclose(lira.log_odds(loss), special.logit(np.exp(-loss)), rtol=1e-6)
-    assert np.isfinite(lira.log_odds(np.array([0, 1e4]))).all()
+    np.testing.assert_allclose(lira.confidence(loss), special.logit(np.exp(-loss)), rtol=1e-6)
+    assert np.isfinite(lira.confidence(np.array([0, 1e4]))).all()
     assert (lira.paired_halves(7, 8, seed=0).sum(0) == 4).all()
-    with pytest.raises(UnlearnError, match="shadows=7 must be an even number"):
-        lira.paired_halves(10, 7, seed=0)

@@ -13,6 +13,7 @@ from torchmetrics.text import CharErrorRate
 
 from lightning_unlearn import UnlearnError, evaluate
 from lightning_unlearn.evaluation import Performance, SampleScores
+from lightning_unlearn.sisa import ShardEnsemble
 from tests.evaluation.cases import Lookup, numbered
 
 _generator = torch.Generator().manual_seed(0)
@@ -166,6 +167,17 @@ def test_a_task_supplies_its_own_metric_weights_and_attacks():
     assert metrics["test_cer"] == pytest.approx(CharErrorRate()(heard[40:], truths[40:]))
     assert metrics["mia_min_k_auc"] == 1
     assert evaluation.measurements["test_wer"].direction == "lower"
+
+
+def test_a_module_or_an_ensembles_member_brings_its_own_task():
+    class Constant:
+        def score(self, model, batch):
+            return SampleScores(torch.full((len(batch[0]),), 7.0))
+
+    model = nn.Linear(6, 3)
+    model.unlearning_task = Constant()
+    for each in (model, ShardEnsemble([model])):
+        assert evaluate(each, **split(X, Y), resamples=100).metrics["test_loss"] == 7
 
 
 def test_loaders_datasets_generators_and_tensors_give_one_answer():

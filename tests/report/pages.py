@@ -5,11 +5,15 @@ from functools import cache
 from html.parser import HTMLParser
 from pathlib import Path
 
-from lightning_unlearn import Store, evaluate
+from torch.utils.data import Subset
+
+from lightning_unlearn import LineageCallback, evaluate, load
 from lightning_unlearn.evaluation import Relearning, likelihood_ratio
 from tests.evaluation.cases import mislabelled
 from tests.evaluation.test_likelihood_ratio import shadows
-from tests.store.building import erase, record_fit
+from tests.models import Net, Rows, loader, seeded, trainer
+
+IDS = ["ann-0017", *(f"row-{number}" for number in range(1, 8))]
 
 
 @cache
@@ -27,19 +31,30 @@ def evaluation():
 
 
 def measured_on(weights):
-    """The evaluation as plain data, for a store whose weights are only names."""
+    """The evaluation as plain data, as if it had measured these weights."""
     data = evaluation().to_dict()
     return data | {"weights": data["weights"] | {"unlearned": [weights]}}
 
 
+def fitted(name, model, rows=range(8)):
+    tracked = trainer(LineageCallback(name=name, ids=IDS), max_epochs=1)
+    tracked.fit(model, loader(Subset(Rows(range(8)), rows)))
+    return tracked
+
+
 def request(name="base", child="tuned", file="best.ckpt"):
     """Erase one row of a model that has a checkpoint and a descendant."""
-    store = Store("unlearn", create=True)
-    base = record_fit(store, name, ["ann-0017", "b", "c"])
-    record_fit(store, child, ["c"], parents=[base.id])
-    Path(file).write_bytes(b"weights")
-    store.artifacts.add(file, base)
-    return erase(store, ["ann-0017"], name, ["b", "c"])
+    model = seeded(schedule=False)
+    tracked = fitted(name, model)
+    tracked.save_checkpoint(file)
+    fitted(child, load("unlearn", Net(schedule=False), name), range(4, 8))
+    return tracked.unlearn("ann-0017")
+
+
+def later_request(first):
+    tracked = trainer(LineageCallback(name="base", ids=IDS), max_epochs=1)
+    data = loader(Subset(Rows(range(8)), range(8)))
+    return tracked.unlearn("row-1", model=first.model, train_dataloaders=data)
 
 
 class Page(HTMLParser):

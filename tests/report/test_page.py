@@ -10,8 +10,7 @@ from lightning_unlearn.report import write_report
 from lightning_unlearn.report.files import read_evaluation
 from tests.evaluation.cases import Lookup, numbered
 from tests.evaluation.test_tasks import X
-from tests.report.pages import Page, evaluation, measured_on, request
-from tests.store.building import erase
+from tests.report.pages import Page, evaluation, later_request, measured_on, request
 
 
 def test_the_whole_report():
@@ -88,9 +87,11 @@ def test_a_failed_check_or_an_altered_receipt_takes_the_guarantee_away():
 
 def test_evidence_about_something_else_is_refused():
     result = request()
-    with pytest.raises(UnlearnError, match=r"measured the weights \w{12}, but request 1 left hash"):
+    with pytest.raises(
+        UnlearnError, match=r"measured the weights \w{12}, but request 1 left \w{12}"
+    ):
         evaluation().to_html("r.html", result=result)
-    later = erase(Store("unlearn"), ["b"], "base", ["c"])
+    later = later_request(result)
     with pytest.raises(UnlearnError, match=r"verification= is about the receipt .*request-2"):
         write_report("r.html", result=result, verification=verify(later))
     assert not Path("r.html").exists()
