@@ -17,15 +17,14 @@ def check_batches(evidence: Evidence) -> str:
     """No erased sample is behind the receipt's weights, or behind those that followed them."""
     then, now = evidence.then, evidence.now
     versions = [model for _, model in evidence.exact_services()]
-    request = now.records.requests[evidence.request.id]
-    erased = then.erasures.of(evidence.request)
+    erased, successors = then.erasures.of(evidence.request), evidence.successors()
+    erased_now = now.erasures.of(now.records.requests[evidence.request.id])
     scanned = sum(_scan(then, model, erased) for model in versions)
-    successors = [] if request.cancelled else _successors(evidence, versions)
-    scanned += sum(_scan(now, model, now.erasures.of(request)) for model in successors)
-    for store, models in ((then, versions), (now, successors)):
+    scanned += sum(_scan(now, model, erased_now) for model in successors)
+    for store, models, sought in ((then, versions, erased), (now, successors, erased_now)):
         for model in models:
-            if gap := store.lineage.gap(model):
-                detail = f"Not all batches behind {model.label!r} are recorded: {gap}."
+            if cause := _blind_spot(store, model, sought):
+                detail = f"The records cannot answer for {model.label!r}: {cause}."
                 raise Finding(detail, "inconclusive")
     if not len(erased.samples):
         raise Finding("The request names no sample that the store had recorded.", "not run")
@@ -36,23 +35,15 @@ def check_batches(evidence: Evidence) -> str:
     )
 
 
-def _successors(evidence: Evidence, versions: list[Model]) -> list[Model]:
-    """What later requests made of these versions, and later fits under their names."""
-    lineage, names = evidence.now.lineage, {model.name for model in versions}
-    latest = {lineage.latest(lineage.model(model.id)).id for model in versions}
-    known = evidence.then.records.models
-    fits = {(model.name, model.fit) for model in known.values()}
-    in_service = {model.name for model in versions if model.state == "current"}
-    scanned = [(model.id, model.runs, model.parents) for model in versions]
-
-    def follows(model: Model) -> bool:
-        # Whatever is in service counts, even an old version that was put back.
-        if model.state == "current" and model.name in in_service:
-            return (model.id, model.runs, model.parents) not in scanned
-        is_new = model.id not in known and model.name in names
-        return is_new and (model.id in latest or (model.name, model.fit) not in fits)
-
-    return list(filter(follows, lineage.live()))
+def _blind_spot(store: Store, model: Model, erased: Erased) -> str | None:
+    """Why finding nothing in the batches behind ``model`` would show nothing."""
+    if gap := store.lineage.gap(model):
+        return gap
+    if model.weights and not any(run.samples_trained for run in runs_behind(store, model)):
+        return "no batch is recorded behind its weights"
+    if len(erased.subject_tokens) and store.lineage.lacks_subjects(model):
+        return "they do not say whose rows it was trained on"
+    return None
 
 
 def _scan(store: Store, model: Model, erased: Erased) -> int:
@@ -97,8 +88,13 @@ def check_retrained(evidence: Evidence) -> str:
             if run.id in model.runs:
                 tainted.setdefault(model.weights, name_of(run))
     tainted.pop(None, None)
-    for service, model in services:
-        claims = [(name_of(run), run.weights) for run in store.lineage.runs(model)]
+    versions = [(store, model) for _, model in services]
+    versions += [(evidence.now, model) for model in evidence.successors()]
+    for owner, model in versions:
+        # After a readmission, the same rows may honestly give the same bits again.
+        if owner is not store and evidence.was_readmitted:
+            continue
+        claims = [(name_of(run), run.weights) for run in owner.lineage.runs(model)]
         claims += [(repr(model.name), model.weights), ("its start", model.recipe.get("start"))]
         for claimant, weights in claims:
             if weights in tainted:
@@ -106,6 +102,7 @@ def check_retrained(evidence: Evidence) -> str:
                     f"The weights of {claimant} were never retrained: they are those that "
                     f"{tainted[weights]} reached with an erased sample."
                 )
+    for service, model in services:
         if service["published"]:
             _require_retraining(store, service, model)
     return "The weights differ from all that were trained on an erased sample."
@@ -117,10 +114,19 @@ def _require_retraining(store: Store, service: dict[str, Any], model: Model) -> 
     if model.forgotten:
         raise Finding(f"{model.name!r} is called exact, but an approximate method edited it.")
     replaced = store.lineage.model(model.replaces)
-    declared = service["settings"].get("start") == "given" or model.parents != replaced.parents
+    declared = service["settings"].get("start") == "given" or _has_rebuilt_parent(store, model)
     # Otherwise the old weights, slightly changed, could be passed off as a start and replay.
     if model.recipe.get("start") != replaced.recipe.get("start") and not declared:
         raise Finding(
             f"{model.name!r} was retrained from other starting weights than were recorded, "
             "which the receipt's settings do not declare."
         )
+
+
+def _has_rebuilt_parent(store: Store, model: Model) -> bool:
+    """Whether a parent of the version before gave way to a retrained version of itself."""
+    assert model.replaces is not None
+    lineage = store.lineage
+    dropped = set(lineage.model(model.replaces).parents) - set(model.parents)
+    kept = {lineage.latest(parent).id for parent in lineage.parents(model)}
+    return any(lineage.latest(lineage.model(number)).id in kept for number in dropped)

@@ -8,7 +8,7 @@ from lightning_unlearn.errors import UnlearnError
 
 Level = Literal["receipt", "store", "replay"]
 Status = Literal["passed", "failed", "not run", "inconclusive"]
-REPLAY_CHECKS = ("inputs", "replay")
+REPLAY_CHECKS = ("inputs", "start", "replay")
 MALFORMED = (
     *(LookupError, TypeError, ValueError, AttributeError),
     *(ArithmeticError, AssertionError, RecursionError, OSError),

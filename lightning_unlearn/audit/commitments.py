@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_unlearn.audit.checks import Finding
-from lightning_unlearn.audit.evidence import Evidence, name_of, runs_behind, sha256
+from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, runs_behind, sha256
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Run, Store
 from lightning_unlearn.store.ledger import Entry
@@ -20,18 +20,25 @@ from lightning_unlearn.store.numbers import (
 
 
 def check_commitment(evidence: Evidence) -> str:
-    store = evidence.then
-    models = [model for _, model in evidence.exact_services()]
-    runs = {run.id: run for model in models for run in runs_behind(store, model)}
-    committed = [run for run in runs.values() if run.plan]
+    store, services = evidence.then, evidence.exact_services()
+    runs = {run.id: run for _, model in services for run in runs_behind(store, model)}
+    fit_plans = _fit_plans(store, evidence.entries[: evidence.head])
+    committed = [
+        run for run in runs.values() if run.plan and (run.shard is not None or run.id in fit_plans)
+    ]
+    planned = {run.id for run in committed}
+    for service, model in services:
+        if service["published"] and model.kind in LIGHTNING_KINDS:
+            for run in store.lineage.runs(model):
+                if run.id not in planned:
+                    raise Finding(f"No plan was recorded before {name_of(run)} was trained.")
     if not committed:
         raise Finding("No run committed to a plan of its batches.", "not run")
-    fit_plans = _fit_plans(store, evidence.entries[: evidence.head])
     for run in committed:
         batches = [batch for _, batch in store.lineage.batches(run)]
         if run.shard is not None:
             _require_planned_batches(store, run, batches)
-        elif run.plan != fit_plans.get(run.id, run.plan):
+        elif run.plan != fit_plans[run.id]:
             raise Finding(f"The samples or random state of {name_of(run)} are not its plan's.")
         members = store.lineage.members(run)
         if run.members and not contains(members, np.concatenate([NO_NUMBERS, *batches])).all():

@@ -15,6 +15,7 @@ from lightning_unlearn.requests.signing import is_signed
 from lightning_unlearn.store import Model, Run, Store
 from lightning_unlearn.store.journal import KEY_NAME, LEDGER_NAME
 from lightning_unlearn.store.ledger import Entry
+from lightning_unlearn.store.numbers import without
 from lightning_unlearn.store.records import Records, RequestRecord
 
 LIGHTNING_KINDS = ("fit", "sisa")
@@ -50,6 +51,33 @@ class Evidence:
             raise Finding(f"It calls {some(unrecorded)} exact, but names no recorded version.")
         return [(service, self.then.lineage.model(service["model"])) for service in services]
 
+    def successors(self) -> list[Model]:
+        """What has taken the exact versions' place: by a request, a new fit or a rollback."""
+        if self.now.records.requests[self.request.id].cancelled:
+            return []
+        lineage, known = self.now.lineage, self.then.records.models
+        services = self.exact_services()
+        names = {model.name for _, model in services}
+        latest = {lineage.latest(lineage.model(model.id)).id for _, model in services}
+        fits = {(model.name, model.fit) for model in known.values()}
+        labels = {label for service, model in services for label in (service["name"], model.label)}
+        signed = [(model.id, model.runs, model.parents, model.weights) for _, model in services]
+
+        def follows(model: Model) -> bool:
+            # Whatever is in service counts, even an old version that was put back.
+            if model.state == "current" and model.name in labels:
+                return (model.id, model.runs, model.parents, model.weights) not in signed
+            is_new = model.id not in known and model.name in names
+            return is_new and (model.id in latest or (model.name, model.fit) not in fits)
+
+        return list(filter(follows, lineage.live()))
+
+    @property
+    def was_readmitted(self) -> bool:
+        """Whether some of the request's samples have been readmitted since the signing."""
+        now = self.now.erasures.of(self.now.records.requests[self.request.id])
+        return bool(len(without(self.then.erasures.of(self.request).barred, now.barred)))
+
     def require_key(self, purpose: str) -> None:
         if not (self.now.path / KEY_NAME).is_file():
             raise Finding(f"It needs the store's {KEY_NAME} {purpose}.", "inconclusive")
@@ -82,10 +110,17 @@ def _require_plain_ledger(path: Path) -> None:
         raise Finding(f"{path} is missing.")
     # A view or a trigger is a program, and could show each reader another journal.
     try:
-        with closing(sqlite3.connect(path)) as database:
+        # Read-only, so that SQLite does not play back a rollback file that came with the store.
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
             query = "SELECT type, name FROM sqlite_master WHERE type NOT IN ('table', 'index')"
             program = database.execute(query).fetchone()
     except sqlite3.Error as error:
+        if error.sqlite_errorname == "SQLITE_READONLY_ROLLBACK":
+            raise Finding(
+                f"{path}-journal shows an interrupted write. Have the operator run "
+                "'lightning-unlearn status' on the store, which undoes it.",
+                "inconclusive",
+            ) from error
         locked = error.sqlite_errorname.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
         status: Any = "inconclusive" if locked else "failed"
         raise Finding(f"{path} cannot be read: {error}.", status) from error

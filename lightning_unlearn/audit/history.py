@@ -36,6 +36,7 @@ def check_history(evidence: Evidence) -> str:
 def _require_order(entries: list[Entry]) -> None:
     counts: Counter[str] = Counter()
     finished: set[int] = set()
+    published: set[int] = set()
     starts: dict[int, Any] = {}
     for entry in entries:
         data = entry.payload
@@ -52,6 +53,10 @@ def _require_order(entries: list[Entry]) -> None:
             case "run.amended":
                 orderly = data["run"] not in finished and data.keys() <= _AMENDABLE
                 finished.update([data["run"]] if data.get("finished") else [])
+            case "request.served":
+                published.update([data["request"]] if data["service"]["published"] else [])
+            case "request.cancelled":
+                orderly = data["request"] not in published
             case "samples.readmitted":
                 so_far = counts["request.received"], counts["run.begun"]
                 orderly = (data["after_request"], data["after_run"]) == so_far

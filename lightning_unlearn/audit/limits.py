@@ -6,9 +6,8 @@ from typing import Any
 
 from lightning_unlearn.audit.batch_checks import tainted_runs
 from lightning_unlearn.audit.checks import MALFORMED, Finding
-from lightning_unlearn.audit.evidence import Evidence
+from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence
 from lightning_unlearn.errors import UnlearnError, counted, some
-from lightning_unlearn.store.numbers import without
 from lightning_unlearn.store.registry import UNKNOWN
 
 
@@ -22,6 +21,18 @@ def limits_of(receipt: dict[str, Any], evidence: Evidence | None) -> list[str]:
         with suppress(Finding, UnlearnError, *MALFORMED):
             notes.extend(source)
     return list(dict.fromkeys(notes))
+
+
+def why_no_replay(receipt: dict[str, Any]) -> str | None:
+    """The cause, if no module and no data would let this receipt replay."""
+    with suppress(*MALFORMED):
+        exact = [s for s in receipt["models"] if s["guarantee"] == "exact"]
+        kinds = sorted({service["lineage"]["kind"] for service in exact})
+        if not exact:
+            return "The receipt claims no exact result: only the procedure is attested."
+        if set(kinds).isdisjoint(LIGHTNING_KINDS):
+            return f"Only Lightning fits replay. For {some(kinds)}, the records are all there is."
+    return None
 
 
 def _guarantee(receipt: dict[str, Any]) -> Iterator[str]:
@@ -57,9 +68,6 @@ def _unknown_names(evidence: Evidence) -> Iterator[str]:
             f"The store had never recorded {count:,} of the request's ids and subjects. If they "
             "are misspelt, their rows stay."
         )
-    for _, model in evidence.exact_services() if evidence.receipt["subjects"] else ():
-        if evidence.then.lineage.lacks_subjects(model):
-            yield f"The store does not say whose rows {model.name!r} was trained on."
 
 
 def _late_starts(evidence: Evidence) -> Iterator[str]:
@@ -78,13 +86,16 @@ def _late_starts(evidence: Evidence) -> Iterator[str]:
 
 def _since(evidence: Evidence) -> Iterator[str]:
     now, request = evidence.now, evidence.now.records.requests[evidence.request.id]
-    barred = evidence.then.erasures.of(evidence.request).barred
     if request.cancelled:
         yield "The request was cancelled since, so its samples may be used again."
         return
     erased = now.erasures.of(request)
-    if len(without(barred, erased.barred)):
+    if evidence.was_readmitted:
         yield "Some of its samples were readmitted since, and may be used again."
+    for service in evidence.receipt["models"]:
+        current = now.lineage.find(service["name"])
+        if current and service["weights_after"] not in (None, current.weights):
+            yield f"The weights of {current.label!r} are now others than the receipt's."
     known = evidence.then.records.models
     newer = [
         m for m in now.lineage.live() if m.id not in known and len(now.lineage.held(m, erased))

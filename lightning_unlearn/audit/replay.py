@@ -63,10 +63,13 @@ class Replay:
         # A missing module or loader is the caller's mistake, so it raises instead of failing.
         with as_template(job.given_module), weights_kept(job.module):
             job.census  # noqa: B018
+            given = weights_hash(state_of(job.module))
             inputs = run_check("inputs", "replay", partial(self._check_inputs, job, evidence))
-            if inputs.status != "passed":
-                return [inputs, Check("replay", "replay", "not run", "It needs matching inputs.")]
-            return [inputs, run_check("replay", "replay", partial(self._replay, job, signed))]
+            start = run_check("start", "replay", partial(_check_start, given, signed))
+            replay = Check("replay", "replay", "not run", "It needs matching inputs.")
+            if inputs.status == "passed":
+                replay = run_check("replay", "replay", partial(self._replay, job, signed))
+            return [inputs, start, replay]
 
     def _choose_model(self, evidence: Evidence, tracking: Tracking | None) -> Model:
         """The version to replay, as it was when the receipt was signed."""
@@ -80,8 +83,9 @@ class Replay:
             )
         model = named[-1]
         others = {m.id: m for m in (*models, *evidence.then.lineage.parents(model))}
+        others |= {later.id: later for later in evidence.successors() if later.id != model.id}
         self.notes += [
-            f"The replay does not cover {other.label!r}."
+            f"The replay does not cover {evidence.now.lineage.model(other.id).label!r}."
             for other in others.values()
             if other is not model
         ]
@@ -89,23 +93,16 @@ class Replay:
 
     def _check_inputs(self, job: Job, evidence: Evidence) -> str:
         start = Start.of(job.store, job.record)
-        has_start = weights_hash(state_of(job.module)) == start.hash
         check_against_record(job, job.store.lineage.runs(job.record), start)
         if refusals := list(dict.fromkeys(job.findings.refusals)):
             raise mismatch(job, job.record, " ".join(refusals))
-        if not has_start:
-            self.notes.append(
-                "The starting weights are the store's, taken on trust. To check them too, pass a "
-                "module built as for the fit, with the same seed or pretrained weights."
-            )
         if evidence.receipt["subjects"] and job.tracking.naming.subjects is None:
             self.notes.append(
                 "Which rows are the subjects' is taken on trust. To check that too, give the "
                 "callback subjects=."
             )
         waived = f" Waived: {some(job.findings.waive)}." if job.findings.waive else ""
-        module = "the module with its starting weights" if has_start else "the module"
-        return f"The Trainer, {module} and the ids match the record.{waived}"
+        return f"The Trainer, the module and the ids match the record.{waived}"
 
     def _replay(self, job: Job, signed: Model) -> str:
         runs = job.store.lineage.runs(job.record)
@@ -120,13 +117,24 @@ class Replay:
         else:
             replay_fit(job, runs[0])
         self.catch_probability = len(drawn) / len(runs)
-        outcome = f"of {signed.name!r} gave the recorded batches and weights, bit for bit."
+        outcome = f"of {job.record.label!r} gave the recorded batches and weights, bit for bit."
         if len(drawn) == len(runs):
             return f"{f'All {len(runs)} stages' if len(runs) > 1 else 'The whole fit'} {outcome}"
         return (
             f"Drawn with the seed {seed}, {len(drawn)} of the {counted(len(runs), 'stage')} "
             f"{outcome} The chance of catching one false stage was {self.catch_probability:.1%}."
         )
+
+
+def _check_start(given: str, signed: Model) -> str:
+    """Tainted weights, slightly changed, replay perfectly when they are passed off as a start."""
+    if given != signed.recipe["start"]:
+        raise Finding(
+            "The starting weights are the store's, taken on trust. To check them, pass a module "
+            "built as for the fit, with the same seed or pretrained weights.",
+            "not run",
+        )
+    return "Training began from the weights of the given module."
 
 
 def _replayable(evidence: Evidence, signed: Model) -> Model:
@@ -138,7 +146,8 @@ def _replayable(evidence: Evidence, signed: Model) -> Model:
         raise Finding(f"Only Lightning fits replay, not {model.kind!r} ones.", "inconclusive")
     if not model.live or (model.state == "earlier" and not weight_roles(model)):
         later = f" Replay the receipt of request {latest.request} instead."
-        advice = later if latest.live and latest is not model and latest.request else ""
+        is_exact = latest.live and latest is not model and latest.request and not latest.forgotten
+        advice = later if is_exact else ""
         raise Finding(f"The store has given up these files of {model.name!r}.{advice}", "not run")
     if model.forgotten or (model.kind == "fit" and len(model.runs) > 1):
         detail = f"{model.name!r} was resumed or edited after its fit, so it cannot replay."
@@ -160,7 +169,7 @@ def _erased_for_replay(evidence: Evidence, model: Model) -> Erased:
         raise Finding(f"The runs of {model.name!r} were given rows that this request erased.")
     if len(within(needed, evidence.now.erasures.all().barred)):
         detail = f"It would read rows of {model.name!r} that another request has erased."
-        raise Finding(f"{detail} Serve that one exactly, and replay its receipt.", "not run")
+        raise Finding(f"{detail} Serve that one exactly, and replay its receipt.", "inconclusive")
     # A row that was readmitted after the runs is on offer again, and was not then.
     until = np.where(contains(needed, erased.samples), 0, FOREVER)
     return Erased(erased.samples, until, erased.sample_tokens, erased.subject_tokens)

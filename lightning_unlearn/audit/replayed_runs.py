@@ -99,11 +99,20 @@ def _replay_run(job: Job, run: Run, train: Callable[[], TrainedStage]) -> Traine
 
 
 def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()) -> Finding:
-    """A failure, if the hardware, versions and workers are those that trained ``version``."""
+    """A failure, if all else that can move the bits is as it was for ``version``."""
+    recipe, trainer = version.recipe, settings.describe_trainer(job.trainer)
     loaders = settings.describe_loaders(job.census, sharded=version.kind == "sisa")
-    then = version.recipe["environment"] | version.recipe["loaders"]["incidental"]
+    then = recipe["environment"] | recipe["loaders"]["incidental"]
+    then["callbacks"] = recipe["trainer"]["callbacks"]
     with _threads_of(version):
         now = settings.describe_environment(job.trainer) | loaders["incidental"]
+    now["callbacks"] = trainer["callbacks"]
+    if version.kind == "fit":
+        # Validation draws from the generators that a plain fit shuffles with.
+        recorded = job.store.lineage.members(job.store.lineage.runs(version)[-1], "validate")
+        offered = job.census.members("validate", job.erased)
+        then |= recipe["trainer"]["validation"] | {"validation rows": len(recorded)}
+        now |= trainer["validation"] | {"validation rows": 0 if offered is None else len(offered)}
     then, now = ({k: v for k, v in each.items() if k not in ignore} for each in (then, now))
     doubt = settings.differences(then, now)
     return _inconclusive(detail, doubt) if doubt else Finding(detail)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from lightning_unlearn.audit import batch_checks, commitments, history, store_ch
 from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, Verification, run_check
 from lightning_unlearn.audit.coverage import check_coverage
 from lightning_unlearn.audit.evidence import Evidence, open_evidence
-from lightning_unlearn.audit.limits import limits_of
+from lightning_unlearn.audit.limits import limits_of, why_no_replay
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.requests.keys import PublicKeySource, read_public_key, signer_of
@@ -32,6 +33,7 @@ _STORE_CHECKS: _Checks = {
     "batches": batch_checks.check_batches,
     "retrained": batch_checks.check_retrained,
 }
+_NAMES = ("signature", "signer", "journal", *_STORE_CHECKS, "coverage", *REPLAY_CHECKS)
 
 
 def verify(
@@ -49,6 +51,7 @@ def verify(
     stages: int | None = None,
     seed: int | None = None,
     waive: Collection[str] = (),
+    require: Collection[str] = (),
 ) -> Verification:
     """Check a receipt's signature; with its store, the records; with a Trainer, the training.
 
@@ -69,6 +72,8 @@ def verify(
             random.
         waive: Checks of the inputs to overrule, as for ``trainer.unlearn``. The replay itself
             cannot be waived.
+        require: Checks that have to pass, such as ``"signer"`` and ``"replay"``. One of these
+            that cannot be run is inconclusive, so the result is not ``ok``.
     """
     path = _receipt_path(receipt)
     fields = read_receipt(path)
@@ -80,6 +85,7 @@ def verify(
         folder = _store_for_replay(path, store, trainer, model)
     ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
     asked: _Checks = {"coverage": partial(check_coverage, ids, subjects)} if ids or subjects else {}
+    required = _required_checks(require, has_names=bool(asked))
     if asked and folder is None:
         raise UnlearnError(
             "Ids and subjects can be compared with a receipt only through its store's key. Give "
@@ -105,10 +111,26 @@ def verify(
         verification.notes += replay.notes
     else:
         needs = "the Trainer, the module and the data" if trainer is None else "a sound record"
-        verification.checks += [
-            Check(name, "replay", "not run", f"It needs {needs}.") for name in REPLAY_CHECKS
-        ]
+        cause = why_no_replay(fields) or f"It needs {needs}."
+        verification.checks += [Check(name, "replay", "not run", cause) for name in REPLAY_CHECKS]
+    verification.checks = [
+        replace(check, status="inconclusive", detail=f"Required, and not run. {check.detail}")
+        if check.name in required and check.status == "not run"
+        else check
+        for check in verification.checks
+    ]
     return verification
+
+
+def _required_checks(given: Collection[str], *, has_names: bool) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if strange := [name for name in names if name not in _NAMES]:
+        raise UnlearnError(f"There is no check {some(strange)} to require: {', '.join(_NAMES)}.")
+    if "coverage" in names and not has_names:
+        raise UnlearnError(
+            "'coverage' is required, and has nothing to check. Give ids or subjects."
+        )
+    return names
 
 
 def _check_replay_arguments(trainer: Any, others: list[Any], stages: Any, seed: Any) -> None:

@@ -32,8 +32,10 @@ def check_weights(evidence: Evidence) -> str:
     ]
     held = [(service, model) for service, model in versions if weight_roles(model)]
     for _, model in versions:
-        if model.state == "current" and model.kind in LIGHTNING_KINDS and not weight_roles(model):
-            raise Finding(f"The store names no weights file for {model.label!r}.")
+        _require_same_files(model, evidence.then.lineage.model(model.id))
+    for model in evidence.successors() if evidence.receipt["guarantee"] == "exact" else ():
+        if model.weights and weight_roles(model):
+            _require_later_weights(store, model)
     if not held:
         cause = "" if all(model.live for _, model in versions) else " any more"
         raise Finding(f"The store does not hold the receipt's weights{cause}.", "not run")
@@ -55,6 +57,43 @@ def last_runs(store: Store, model: Model) -> dict[str, Run]:
     return {WEIGHTS if run.shard is None else member_role(run.shard): run for run in runs}
 
 
+def _require_same_files(model: Model, signed: Model) -> None:
+    """A version may give its weights files up once it is out of service, and never swap them."""
+    for role in (START, *weight_roles(model)) if weight_roles(model) else ():
+        if model.files.get(role) != signed.files.get(role):
+            raise Finding(f"The file {role!r} of {model.label!r} was swapped after the signing.")
+    had_files = model.kind in LIGHTNING_KINDS or weight_roles(signed)
+    if model.state == "current" and had_files and not weight_roles(model):
+        raise Finding(f"The store names no weights file for {model.label!r}.")
+
+
+def _require_later_weights(store: Store, model: Model) -> None:
+    """The other checks go by its recorded hash, and ``load`` goes by its files."""
+    try:
+        start = _digests(store, model, START) if "start" in model.recipe else {}
+        whole = _whole(_parts(store, model, start))
+    except Finding as finding:
+        if finding.status == "not run":
+            return
+        raise
+    if _combined(whole) != model.weights:
+        raise Finding(f"The files of the later {model.label!r} do not hold its recorded weights.")
+
+
+def _parts(store: Store, model: Model, start: Digests) -> dict[str, Digests]:
+    if WEIGHTS in model.files and len(weight_roles(model)) > 1:
+        raise Finding(f"{model.label!r} has the files of both a single model and an ensemble.")
+    return {role: start | _digests(store, model, role) for role in weight_roles(model)}
+
+
+def _whole(parts: dict[str, Digests]) -> Digests:
+    return parts.get(WEIGHTS) or {
+        f"members.{place}.{name}": digest
+        for place, part in enumerate(parts.values())
+        for name, digest in part.items()
+    }
+
+
 def _require_own_checkpoints(store: Store, model: Model) -> None:
     for run in store.lineage.runs(model):
         if model.files.get(stage_role(run.id), run.checkpoint) != run.checkpoint:
@@ -62,19 +101,12 @@ def _require_own_checkpoints(store: Store, model: Model) -> None:
 
 
 def _require_weights(store: Store, model: Model, service: dict[str, Any]) -> None:
-    if WEIGHTS in model.files and len(weight_roles(model)) > 1:
-        raise Finding(f"{model.label!r} has the files of both a single model and an ensemble.")
     signed_start = service["lineage"]["start"]
     start = _digests(store, model, START) if signed_start else {}
     is_own = model.recipe.get("start") == signed_start
     if not is_own or (signed_start and _combined(start) != signed_start):
         raise Finding(f"The starting file of {model.label!r} does not hold its starting weights.")
-    parts = {role: start | _digests(store, model, role) for role in weight_roles(model)}
-    whole = parts.get(WEIGHTS) or {
-        f"members.{place}.{name}": digest
-        for place, part in enumerate(parts.values())
-        for name, digest in part.items()
-    }
+    parts = _parts(store, model, start)
     if service["guarantee"] == "exact" and not model.forgotten:
         last = last_runs(store, model)
         for role, part in parts.items() if last else ():
@@ -85,7 +117,7 @@ def _require_weights(store: Store, model: Model, service: dict[str, Any]) -> Non
                     f"The file {role!r} of {model.label!r} does not hold the weights that "
                     f"{name_of(last[role])} ended with."
                 )
-    if _combined(whole) != service["weights_after"]:
+    if _combined(_whole(parts)) != service["weights_after"]:
         raise Finding(f"The files of {model.label!r} do not hold the receipt's weights_after.")
 
 

@@ -42,6 +42,14 @@ def verify(
     column: id_options.ColumnOption = None,
     sheet: id_options.SheetOption = None,
     header: id_options.HeaderOption = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CHECK",
+            help="Exit with 1 if this check was not run, such as signer, or batches for an exact "
+            "result. May be repeated.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a receipt's signature and, with its store, the records behind it.
@@ -62,7 +70,12 @@ def verify(
     for note in chosen.notes:
         print_note(note)
     verification = audit.verify(
-        receipt, store=store, public_key=public_key, ids=chosen.ids, subjects=chosen.subjects
+        receipt,
+        store=store,
+        public_key=public_key,
+        ids=chosen.ids,
+        subjects=chosen.subjects,
+        require=require or (),
     )
     if as_json:
         print_json(verification.to_dict())

@@ -91,6 +91,7 @@ class UnlearnCLI(LightningCLI):
             datamodule=self.datamodule,
             stages=options.stages,
             seed=options.replay_seed,
+            require=_listed(options.require),
             waive=_listed(options.waive),
         )
 
@@ -194,6 +195,8 @@ def _add_verify_options(parser: LightningArgumentParser) -> None:
     _add_id_options(parser, "that the receipt should cover")
     _add(parser, "stages", "Replay this many stages, drawn by lot, instead of all.", type=int)
     _add(parser, "replay_seed", "Your own seed for that draw. By default it is random.", type=int)
+    required = "Exit with 1 if these checks were not run, such as signer and replay."
+    _add(parser, "require", required, metavar="CHECK", nargs="+", action="extend")
 
 
 def _add_shared_options(parser: LightningArgumentParser) -> None:

@@ -65,7 +65,9 @@ class Project:
         )
 
     def replay(self, data=None, **options):
-        defaults = {"trainer": trainer(self.folder, sisa=self.sisa), "model": Net()}
+        defaults = {"trainer": trainer(self.folder, sisa=self.sisa)}
+        if "model" not in options:
+            defaults["model"] = Net()
         data = data or loader(without=self.gone)
         return verify(self.receipt, train_dataloaders=data, **defaults | options)
 
@@ -74,7 +76,7 @@ class Project:
         verification = verify(self.receipt)
         found = {check.name: check.detail for check in verification.problems}
         assert verification.ok == (not found)
-        assert independent.failures(self.receipt, self.folder) == list(found)
+        assert independent.failures(self.receipt, self.folder) == list(found), found
         return found
 
 

@@ -140,7 +140,8 @@ class TestChangedFiles:
     def test_an_edited_blob(self, sharded):
         blob = Store(sharded.folder).records.runs[1].members
         sql(sharded.folder, ("UPDATE blobs SET data = ? WHERE digest = ?", [b"L", blob]))
-        assert blob[:12] in sharded.failures()["files"]
+        assert blob[:12] in verify(sharded.receipt)["files"].detail
+        assert "files" in independent.failures(sharded.receipt, sharded.folder)
 
     def test_a_tainted_file_that_was_kept(self, sharded):
         digest = read_receipt(sharded.receipt)["purged"]["store_files"][0]

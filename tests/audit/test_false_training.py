@@ -48,6 +48,16 @@ class TestFalseTraining:
             payloads(entries, "request.served")[0]["service"]["settings"]["start"] = "recorded"
         assert "other starting weights" in project.failures()["retrained"]
 
+    def test_a_new_start_excused_by_an_unrelated_parent(self):
+        fitted("store", sisa=False)
+        unrelated = record_fit(Store("store"), "unrelated", ["photo-50"])
+        project = Project(Path("store").resolve(), False, (6, 7))
+        project.unlearn(project.gone, method=Retrain(start="given"))
+        with falsified(project.receipt) as entries:
+            payloads(entries, "request.served")[0]["service"]["settings"]["start"] = "recorded"
+            payloads(entries, "model.begun", request=1)[0]["parents"] = [unrelated.id]
+        assert "other starting weights" in project.failures()["retrained"]
+
     @staticmethod
     def forge_batch(project, entries, sample=None):
         """Change the second batch of the first retrained run. Returns all of the run's batches."""

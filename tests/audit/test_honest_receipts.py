@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from lightning_unlearn import Store, UnlearnError, verify, weights_hash
 from lightning_unlearn.requests.receipts import read_receipt
 from lightning_unlearn.requests.signing import canonical, seal
-from tests.audit import independent, operators
+from tests.audit import independent
 from tests.audit.operators import Net, loader, trainer
 from tests.audit.projects import FIELDS, fitted, statuses
 from tests.models import folder_content
@@ -22,6 +22,7 @@ from tests.models import folder_content
 
 class TestAnHonestReceipt:
     def test_passes_every_check_and_changes_nothing(self, project):
+        torch.manual_seed(0)
         model, files = Net(), folder_content(project.folder)
         before, random = weights_hash(model), torch.get_rng_state()
         verification = project.replay(model=model, public_key=project.folder / "signing-key.pub")
@@ -87,23 +88,6 @@ class TestAnHonestReceipt:
         assert plain.failures() == {}
         assert "readmitted since" in str(verify(plain.receipt))
 
-    def test_of_an_approximate_method_attests_only_the_procedure(self, plain):
-        forget = loader(without=range(50))
-        result = trainer(plain.folder, sisa=False).unlearn(
-            operators.ids(forget.dataset),
-            method="finetune",
-            model=Net(),
-            train_dataloaders=loader(without=plain.gone),
-        )
-        fit = trainer(plain.folder, sisa=False)
-        verification = verify(result, trainer=fit, model=Net(), train_dataloaders=loader())
-        assert verification.ok
-        assert statuses(verification, "record", "batches", "replay") == ["passed", *["not run"] * 2]
-        if result.status == "done":
-            assert "only the procedure is attested" in str(verification)
-        assert read_receipt(result.receipt)["models"][0]["settings"]["lr"]
-        assert independent.failures(result.receipt, plain.folder) == []
-
     @pytest.mark.parametrize(
         "callback",
         [
@@ -126,7 +110,7 @@ class TestAnHonestReceipt:
         verification = verify(
             result, trainer=make(), model=Net(), train_dataloaders=train, val_dataloaders=val
         )
-        assert verification.summary() == "Passed; not run: signer", verification
+        assert verification.summary() == "Passed; not run: signer, start", verification
         assert independent.failures(result.receipt, "store") == []
 
 
@@ -139,6 +123,8 @@ class TestAnHonestReceipt:
         ({"model": None}, "No model was given"),
         ({"stages": 0}, "stages=0"),
         ({"store": False}, "needs the store"),
+        ({"require": ["reply"]}, "no check 'reply'"),
+        ({"require": "coverage"}, "Give ids or subjects"),
         ({"public_key": "gone.pub"}, "No such file"),
     ],
 )

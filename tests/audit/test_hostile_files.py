@@ -1,5 +1,7 @@
 import pickle
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from lightning_unlearn.requests.signing import seal
 from tests.audit import operators
 from tests.audit.operators import falsified, sql
 from tests.audit.projects import FIELDS, statuses
+from tests.models import folder_content
 
 
 class TestHostileFiles:
@@ -43,6 +46,19 @@ class TestHostileFiles:
         inside = next(sharded.folder.glob(pattern))
         inside.symlink_to(inside.rename("outside").resolve())
         assert "outside" in verify(sharded.receipt).problems[0].detail
+
+    def test_an_interrupted_write_is_not_played_back(self, plain):
+        """SQLite's rollback file can name another file, which playing it back would delete."""
+        with closing(sqlite3.connect(plain.folder / "ledger.sqlite")) as ledger:
+            ledger.execute("PRAGMA cache_size = 1")
+            ledger.execute("INSERT INTO blobs VALUES ('spills to disk', zeroblob(200000))")
+            copy = shutil.copytree(plain.folder, Path("copy"))
+        before = folder_content(copy)
+        [problem] = verify(plain.receipt, store=copy).problems
+        assert (problem.status, "interrupted write" in problem.detail) == ("inconclusive", True)
+        assert folder_content(copy) == before
+        Store(copy)
+        assert verify(plain.receipt, store=copy).ok
 
     def test_a_program_in_the_ledger_does_not_run(self, sharded):
         endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT * FROM n"

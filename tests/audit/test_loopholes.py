@@ -8,6 +8,7 @@ import torch
 
 from lightning_unlearn import Store, UnlearnError, load, verify, weights_hash
 from lightning_unlearn.functional.tree import to_bytes
+from lightning_unlearn.requests import open_request
 from lightning_unlearn.store.numbers import union
 from tests.audit.operators import Net, falsified, loader, payloads, trainer
 from tests.audit.projects import Project, fitted, statuses
@@ -36,6 +37,19 @@ class TestTheRequest:
         with falsified(plain.receipt) as entries:
             insert(entries, "request.cancelled", "request.received", request=1)
         assert "was cancelled" in verify(plain.receipt)["history"].detail
+
+    def test_cancelled_after_it_published(self, plain):
+        Store(plain.folder).journal.append("request.cancelled", request=1)
+        assert "(request.cancelled) rewrites" in plain.failures()["history"]
+
+    def test_for_a_subject_of_rows_that_were_recorded_without(self, plain):
+        with falsified(plain.receipt) as entries:
+            entries[:] = [entry for entry in entries if entry["kind"] != "subjects.linked"]
+            for model in payloads(entries, "model.begun"):
+                model["recipe"]["subjects"] = False
+        [problem] = verify(plain.receipt).problems
+        assert (problem.name, problem.status) == ("batches", "inconclusive")
+        assert "whose rows" in problem.detail
 
     def test_lifted_for_runs_that_came_before(self, plain):
         store = Store(plain.folder)
@@ -106,6 +120,50 @@ class TestTheModel:
         store.recording.publish(old, old.weights)
         assert "of run 1, behind 'model', holds the erased" in plain.failures()["batches"]
 
+    @pytest.mark.parametrize(("admitted", "check"), [(True, "retrained"), (False, "weights")])
+    def test_put_back_as_a_later_version_with_clean_runs(self, admitted, check):
+        fit, _ = fitted("store", sisa=False)
+        store = Store("store")
+        old = store.models()[0]
+        tainted = store.journal.objects.get(old.files["weights"])
+        fit.unlearn(["photo-6", "photo-7"])
+        [new] = store.models()
+        later = store.recording.begin_model(
+            "model", "fit", recipe=new.recipe, runs=new.runs, files=new.files, replaces=new
+        )
+        store.recording.add_file(later, tainted, "weights")
+        store.recording.publish(later, old.weights if admitted else new.weights)
+        assert weights_hash(load("store", Net())) == old.weights
+        assert list(Project(store.path, False, (6, 7)).failures()) == [check]
+
+    def test_is_an_earlier_fit_under_the_current_ones_name(self):
+        for epochs in (1, 2):
+            trainer("store", sisa=False, max_epochs=epochs).fit(Net(), loader())
+        earlier = trainer("store", sisa=False, name="model@1", max_epochs=1)
+        result = earlier.unlearn(["photo-6"], model=Net(), train_dataloaders=loader())
+        assert verify(result).ok
+        with falsified(result.receipt) as entries:
+            service(entries)["name"] = "model"
+        assert "of run 2, behind 'model', holds the erased" in verify(result)["batches"].detail
+
+    def test_with_a_file_swapped_for_one_that_only_a_replay_can_hash(self, plain):
+        store = Store(plain.folder)
+        swapped = to_bytes({"extra": [np.float32(1)], **Net().state_dict()})
+        store.recording.add_file(store.models()[0], swapped, "weights")
+        assert "'weights' of 'model' was swapped after" in plain.failures()["weights"]
+
+    def test_without_a_plan(self, project):
+        with falsified(project.receipt) as entries:
+            payloads(entries, "run.begun")[-1]["plan"] = None
+        assert "No plan was recorded before run" in project.failures()["commitment"]
+
+    def test_without_any_batch(self, plain):
+        with falsified(plain.receipt) as entries:
+            visits = payloads(entries, "run.visited", run=2)
+            entries[:] = [entry for entry in entries if entry["payload"] not in visits]
+        [problem] = verify(plain.receipt).problems
+        assert (problem.status, "no batch is recorded" in problem.detail) == ("inconclusive", True)
+
     def test_with_a_tainted_checkpoint_never_given_up(self, sharded):
         store = Store(sharded.folder)
         old = next(r for r in store.records.runs.values() if r.id not in store.models()[0].runs)
@@ -122,15 +180,34 @@ class TestTheReplay:
         members = union([store.lineage.members(run), store.erasures.all().barred])
         with falsified(sharded.receipt) as entries:
             payloads(entries, "run.begun", id=run.id)[0]["members"] = store.journal.put_set(members)
-        [problem, _] = sharded.replay().problems
-        assert "were given rows that this request erased" in problem.detail
+        check = sharded.replay()["replay"]
+        assert (check.status, "rows that this request erased" in check.detail) == ("failed", True)
+
+    def test_blocked_by_a_request_that_is_never_served(self, plain):
+        with open_request(Store(plain.folder), ["photo-50"]) as cycle:
+            cycle.record()
+        assert plain.replay().summary() == "Inconclusive: inputs, start, replay"
+
+    def test_avoided_by_retiring_the_model(self, plain):
+        Store(plain.folder).retire("model")
+        assert plain.replay()["replay"].status == "not run"
+        assert plain.replay(require=["replay"]).summary() == "Inconclusive: replay"
+
+    def test_says_that_it_does_not_cover_a_later_fit(self, plain):
+        trainer(plain.folder, sisa=False).fit(Net(), loader(without=plain.gone))
+        verification = plain.replay()
+        assert "of 'model@1' gave the recorded" in verification["replay"].detail
+        assert "The replay does not cover 'model'." in verification.notes
 
     def test_of_honest_runs_behind_other_weights(self, sharded):
         """A state that is no tensor gets the swapped file past the check that needs no torch."""
         store, role = Store(sharded.folder), f"weights/{sharded.stages[0]['shard']}"
-        model = store.models()[0]
+        old = store.models()[0].files[role]
         swapped = to_bytes({"extra": [np.float32(1)], **Net().state_dict()})
-        store.recording.add_file(model, swapped, role)
+        with falsified(sharded.receipt) as entries:
+            files = payloads(entries, "files.set")[-1]["files"]
+            assert files[role] == old
+            files[role] = store.journal.objects.put(swapped)
         verification = sharded.replay()
         assert statuses(verification, "weights", "replay") == ["not run", "failed"]
         assert f"The file {role!r} is not what run" in verification["replay"].detail
@@ -139,7 +216,7 @@ class TestTheReplay:
         store, state = Store(plain.folder), Net().state_dict()
         model = store.models()[0]
         store.recording.add_file(model, to_bytes(state), "start")
-        assert "does not hold its starting weights" in plain.failures()["weights"]
+        assert "'start' of 'model' was swapped after the signing" in plain.failures()["weights"]
         assert "the start of 'model' are not the receipt's" in plain.replay()["replay"].detail
         store.recording.amend_model(model, recipe={"start": weights_hash(state)})
         assert {"history", "weights"} == plain.failures().keys()
@@ -157,11 +234,12 @@ class TestTheReplay:
         verification = project.replay()
         assert verification["replay"].status == "passed"
         assert "first recorded after training on the samples had begun" in str(verification)
-        assert "taken on trust" in str(verification)
+        assert verification.summary() == "Passed; not run: signer, start"
+        assert project.replay(require="start").summary() == "Inconclusive: start"
 
     def test_checks_the_start_if_the_auditor_can_build_it(self, project):
         torch.manual_seed(0)
         verification = project.replay()
-        assert "with its starting weights" in verification["inputs"].detail
+        assert verification["start"].status == "passed"
         assert verification.notes == []
         assert weights_hash(load(project.folder, Net())) == project.service["weights_after"]

@@ -1,6 +1,7 @@
 import torch
+from torch.utils.data import DataLoader
 
-from lightning_unlearn import Store
+from lightning_unlearn import Store, verify
 from lightning_unlearn.training import settings as training_settings
 from tests.audit import independent, operators
 from tests.audit.operators import Net, loader
@@ -37,6 +38,14 @@ class TestOtherInputs:
         verification = sharded.replay(model=Net(lr=0.01 * (1 + 1e-6)), waive="starting_state")
         assert (verification.ok, verification["replay"].status) == (False, "inconclusive")
         assert "processor is 'another processor'" in verification["replay"].detail
+
+    def test_a_mismatch_without_the_recorded_validation_accuses_nobody(self):
+        fit, data = operators.trainer("store", sisa=False), loader()
+        fit.fit(Net(), data, DataLoader(data.dataset, 20))
+        result = fit.unlearn(["photo-6"])
+        again = {"trainer": operators.trainer("store", sisa=False), "model": Net()}
+        check = verify(result, train_dataloaders=loader(), **again)["replay"]
+        assert (check.status, "validation rows is 0" in check.detail) == ("inconclusive", True)
 
     def test_training_that_does_not_repeat_is_inconclusive(self, plain):
         noise = torch.Generator().manual_seed(0)

@@ -149,6 +149,9 @@ def receipt_of(store):
     """For a model that never saw the id. These hand-built models have no real weights files."""
     with store.journal.transaction():
         model = store.recording.begin_model("external", "external", recipe={})
+        run = store.recording.begin_run(model, members=numbers(store, ["13"]))
+        store.recording.add_visits(run, "train", 0, [numbers(store, ["13"])])
+        store.recording.finish_run(run)
         store.recording.publish(model, "0" * 64)
     service = Service("external", "retrain", "exact", weights_before=model.weights)
     with open_request(store, ["007"]) as cycle:
@@ -171,7 +174,10 @@ def test_verify(store):
     report = answer("verify", receipt, "--public-key", "unlearn/signing-key.pub")
     assert report["ok"]
     skipped = [check["name"] for check in report["checks"] if check["status"] != "passed"]
-    assert skipped == ["weights", "commitment", "inputs", "replay"]
+    assert skipped == ["weights", "commitment", "inputs", "start", "replay"]
+    assert "Only Lightning fits replay" in report["checks"][-1]["detail"]
+    required = answer("verify", receipt, "--require", "signer", "--require", "batches", status=1)
+    assert required["summary"] == "Inconclusive: signer"
     assert "still held the data: 'base', 'tuned'" in report["notes"][0]
     refused = answer("verify", receipt, "--public-key", "ed25519:" + "11" * 32, status=1)
     assert (refused["ok"], refused["summary"]) == (False, "Failed: signer")
@@ -215,4 +221,4 @@ assert not {{"torch", "lightning", "matplotlib", "scipy", "openpyxl"}} & sys.mod
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Passed; not run: signer, weights, commitment, inputs, replay" in done.stdout
+    assert "Passed; not run: signer, weights, commitment, inputs, start, replay" in done.stdout

@@ -91,12 +91,16 @@ def test_the_saved_config_drives_an_exact_request_and_its_replay(method, capsys)
     assert result["weights_after"] != Store("unlearn").models()[0].recipe["start"]
 
     check = ["verify", "--config", SAVED, "--receipt", result["receipt"], "--data.without=[7,10]"]
-    verification = run(*check, "--public_key=unlearn/signing-key.pub", "--ids=007").result
+    required = ["--require", "start", "replay"]
+    verification = run(
+        *check, "--public_key=unlearn/signing-key.pub", "--ids=007", *required
+    ).result
     assert verification["coverage"].status == "passed"
-    assert "with its starting weights" in verification["inputs"].detail
     assert verification.summary() == "Passed every check"
+    drawn = run(*check, "--stages=1", "--replay_seed=1").result
+    assert drawn.catch_probability == (0.25 if method == "sisa" else 1)
     capsys.readouterr()
-    run(*check, "--optimizer.lr=0.5", "--stages=1", "--replay_seed=1", "--json", status=1)
+    run(*check, "--optimizer.lr=0.5", "--json", status=1)
     assert answer(capsys)["summary"] == "Failed: replay"
 
 

@@ -91,25 +91,46 @@ class Audit:
                 digests[name] = h(title + body[slice(*tensor["data_offsets"])])
         return digests
 
+    def parts(self, model):
+        """The digests that each weights file gives, and those of the whole model."""
+        files, parts, whole = model["files"], {}, {}
+        start = self.digests(files["start"]) if "start" in files else {}
+        roles = [role for role in files if role.startswith("weights")]
+        for place, role in enumerate(sorted(roles, key=lambda role: (len(role), role))):
+            parts[role] = start | self.digests(files[role])
+            prefix = "" if role == "weights" else f"members.{place}."
+            whole |= {prefix + name: digest for name, digest in parts[role].items()}
+        return parts, whole
+
+    def later(self):
+        names = {model["name"] for model in self.exact}
+        return [
+            model
+            for number, model in self.now.models.items()
+            if model["live"] and model["name"] in names
+            if number not in self.then.models or model is self.now.published[model["name"]]
+        ]
+
     def weights(self):
+        for model in self.later():
+            parts, whole = self.parts(model)
+            yield not parts or weights_hash(whole) == model["weights"]
         for service in self.receipt["models"]:
             model = self.now.models.get(service["model"], {"files": {}})
             files = model["files"]
-            roles = [role for role in files if role.startswith("weights")]
-            if not roles:
+            parts, whole = self.parts(model)
+            if not parts:
                 continue
+            signed = self.then.models[service["model"]]["files"]
+            yield all(files.get(role) == signed.get(role) for role in ("start", *parts))
             start = self.digests(files["start"]) if "start" in files else {}
             yield not start or weights_hash(start) == service["lineage"]["start"]
-            ended, whole = {}, {}
+            ended = {}
             for run in (self.now.runs[number] for number in model["runs"]):
                 yield files.get(f"stage/{run['id']}") in (None, run.get("checkpoint"))
                 ended["weights" if run["shard"] is None else f"weights/{run['shard']}"] = run
-            for place, role in enumerate(sorted(roles, key=lambda role: (len(role), role))):
-                part = start | self.digests(files[role])
-                if service["guarantee"] == "exact":
-                    yield weights_hash(part) == ended[role]["weights"]
-                prefix = "" if role == "weights" else f"members.{place}."
-                whole |= {prefix + name: digest for name, digest in part.items()}
+            for role, part in parts.items() if service["guarantee"] == "exact" else ():
+                yield weights_hash(part) == ended[role]["weights"]
             yield weights_hash(whole) == service["weights_after"]
 
     def purge(self):
@@ -127,6 +148,10 @@ class Audit:
                 yield run
 
     def commitment(self):
+        published = {s["model"] for s in self.receipt["models"] if s["published"]}
+        for model in self.exact:
+            if model["id"] in published and model["kind"] in ("fit", "sisa"):
+                yield all(self.then.runs[number]["plan"] for number in model["runs"])
         for run in (run for model in self.exact for run in self.then.behind(model)):
             batches, members = run["train"], self.then.sample_set(run["members"])
             yield not run["members"] or all(set(batch) <= members for batch in batches)
@@ -141,14 +166,7 @@ class Audit:
                 yield extra == planned[len(planned) - len(extra) :]
 
     def batches(self):
-        names = {model["name"] for model in self.exact}
-        later = [
-            model
-            for number, model in self.now.models.items()
-            if model["live"] and model["name"] in names
-            if number not in self.then.models or model is self.now.published[model["name"]]
-        ]
-        for state, models in ((self.then, self.exact), (self.now, later)):
+        for state, models in ((self.then, self.exact), (self.now, self.later())):
             for run in (run for model in models for run in state.behind(model)):
                 erased = state.erased(self.receipt["request"], run)
                 seen = run["train"] + (run["validate"] if run.get("steered") else [])
@@ -160,16 +178,20 @@ class Audit:
         for run in self.tainted():
             tainted.add(run.get("weights"))
             tainted |= {m["weights"] for m in then.models.values() if run["id"] in m["runs"]}
-        for model in self.exact:
-            own = {then.runs[number].get("weights") for number in model["runs"]}
+        readmitted = len(self.now.readmissions) > len(then.readmissions)
+        for model in [*self.exact, *([] if readmitted else self.later())]:
+            own = {self.now.runs[number].get("weights") for number in model["runs"]}
             yield not {*own, model["weights"], model["recipe"].get("start")} & (tainted - {None})
+        for model in self.exact:
             service = next(s for s in self.receipt["models"] if s["model"] == model["id"])
             if service["published"]:
                 old = then.models[model["replaces"]]
                 yield model["runs"] and not model["forgotten"]
                 same = old["recipe"].get("start") == model["recipe"].get("start")
                 declared = service["settings"].get("start") == "given"
-                yield same or declared or old["parents"] != model["parents"]
+                dropped = set(old["parents"]) - set(model["parents"])
+                rebuilt = any(dropped & {*then.forebears(parent)} for parent in model["parents"])
+                yield same or declared or rebuilt
 
 
 def holds(conditions):

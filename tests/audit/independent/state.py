@@ -77,9 +77,11 @@ class State:
                 self.begin(self.requests, data, received=time, services=[])
             case "request.served":
                 request["services"].append(data["service"])
+                request["published"] = request.get("published") or data["service"]["published"]
             case "request.closed":
                 request["services"] = []
             case "request.cancelled":
+                self.orderly &= not request.get("published")
                 request["cancelled"] = True
             case "samples.readmitted":
                 so_far = len(self.requests), len(self.runs)
@@ -106,6 +108,10 @@ class State:
         samples, subjects = self.tokens["sample"], self.tokens["subject"]
         owned = {n for owner, n in self.links if subjects[owner] in named}
         return {n for n, t in enumerate(samples) if t in named or (n in owned and t not in lifted)}
+
+    def forebears(self, number):
+        while number := self.models[number]["replaces"]:
+            yield number
 
     def behind(self, model):
         yield from (self.runs[number] for number in model["runs"])
