@@ -74,7 +74,9 @@ def _late_starts(evidence: Evidence) -> Iterator[str]:
     """Tainted weights, slightly changed, would pass for a start and replay perfectly."""
     exposed = [run.model for run in tainted_runs(evidence)]
     for _, model in evidence.exact_services() if exposed else ():
-        if start := model.recipe.get("start"):
+        # A parent's own weights are explained by its runs, which the checks have searched.
+        inherited = [parent.weights for parent in evidence.then.lineage.parents(model)]
+        if (start := model.recipe.get("start")) and start not in inherited:
             versions = evidence.then.records.models.values()
             if min(v.id for v in versions if v.recipe.get("start") == start) > min(exposed):
                 yield (
@@ -95,7 +97,7 @@ def _since(evidence: Evidence) -> Iterator[str]:
     for service in evidence.receipt["models"]:
         current = now.lineage.find(service["name"])
         if current and service["weights_after"] not in (None, current.weights):
-            yield f"The weights of {current.label!r} are now others than the receipt's."
+            yield f"The weights of {current.label!r} are no longer the receipt's."
     known = evidence.then.records.models
     newer = [
         m for m in now.lineage.live() if m.id not in known and len(now.lineage.held(m, erased))

@@ -82,13 +82,10 @@ class Replay:
                 "inconclusive",
             )
         model = named[-1]
-        others = {m.id: m for m in (*models, *evidence.then.lineage.parents(model))}
-        others |= {later.id: later for later in evidence.successors() if later.id != model.id}
-        self.notes += [
-            f"The replay does not cover {evidence.now.lineage.model(other.id).label!r}."
-            for other in others.values()
-            if other is not model
-        ]
+        related = (*models, *evidence.then.lineage.parents(model), *evidence.successors())
+        others = sorted({other.id for other in related} - {model.id})
+        if labels := [evidence.now.lineage.model(number).label for number in others]:
+            self.notes.append(f"The replay does not cover {some(labels)}.")
         return model
 
     def _check_inputs(self, job: Job, evidence: Evidence) -> str:

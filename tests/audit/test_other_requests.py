@@ -88,7 +88,7 @@ def test_a_child_starts_from_its_rebuilt_parent(plain):
     options = {"name": "child", "model": load(plain.folder, Net()), "without": [*plain.gone, 50]}
     verification = audited(result, plain.folder, sisa=False, **options)
     assert statuses(verification, "start", *EXACT_ONLY) == ["passed"] * 5
-    assert "The replay does not cover 'model'." in verification.notes
+    assert verification.notes == ["The replay does not cover 'model'."]
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
