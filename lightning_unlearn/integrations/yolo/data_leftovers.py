@@ -1,6 +1,7 @@
 """Where an erased image lingers in datasets: the source, its copies, and older versions."""
 
 import glob
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -76,6 +77,8 @@ class DataLeftovers:
     def find(self) -> list[Leftover]:
         outside = self._in_sources()
         files = [file for image in sorted(outside) for file in self._with_companions(image)]
+        # A pixel cache outlives its image, even one that another has since replaced.
+        files += [image.with_suffix(".npy") for image in (*outside, *self._recorded_paths())]
         inside: list[Path] = []
         copies: list[Path] = []
         directories: set[Path] = set()
@@ -87,7 +90,7 @@ class DataLeftovers:
         directories |= set(map(Path, self._annotations)) | {image.parent for image in outside}
         directories |= {file.parent for file in files}
         directories |= {Path(d) for kinds in self._annotations.values() for _, d in kinds}
-        caches = _caches(directories, [*outside, *copies])
+        caches = _caches(directories, [*outside, *self._recorded_paths(), *copies])
         # A link goes before its target, whose content is what identifies it.
         paths = sorted({*files, *inside, *caches}, key=lambda path: (not path.is_symlink(), path))
         leftovers = [
@@ -118,11 +121,12 @@ class DataLeftovers:
                     fits = entry.is_file() and entry.stat().st_size in self._sizes
                     if fits and is_image(entry.name) and file_digest(Path(entry)) in self._digests:
                         images |= {Path(entry), Path(entry).resolve()}
+        return images | {path for path in self._recorded_paths() if not path.exists()}
+
+    def _recorded_paths(self) -> Iterator[Path]:
         for part, row in self._rows:
             if name := part.names[row]:
-                recorded = (Path(place["images"], name) for place in part.places)
-                images |= {path for path in recorded if not path.exists()}
-        return images
+                yield from (Path(place["images"], name) for place in part.places)
 
     def _with_companions(self, image: Path) -> Iterator[Path]:
         yield image
@@ -130,7 +134,6 @@ class DataLeftovers:
         others = [p for p in namesakes if is_image(p.name) and p.stem == image.stem]
         if any(file_digest(other) not in self._digests for other in others if other.is_file()):
             return  # An image that stays has the same label.
-        yield image.with_suffix(".npy")
         directory = str(image.parent)
         kinds = self._annotations.get(directory)
         if kinds is None and "images" in image.parts:
@@ -158,12 +161,18 @@ class DataLeftovers:
                     yield cached, [version.location / shelf.path(path) for path in paths]
 
     def _mentions(self, images: set[Path]) -> Iterator[Leftover]:
-        lists = {Path(path) for source in self._sources for path in source["lists"]}
+        # A relative line can fit another dataset's image too, so each list sees only its own.
+        lists: dict[Path, set[Path]] = {}
+        for source in self._sources:
+            directories = set(map(Path, source["directories"]))
+            own = {image for image in images if image.parent in directories}
+            for name in source["lists"]:
+                lists.setdefault(Path(name), set()).update(own)
         for path in sorted(filter(Path.is_file, lists)):
             content = path.read_bytes()
             encoding = encoding_of(content)
-            lines = content.decode(encoding, "surrogateescape").splitlines(keepends=True)
-            kept = [line for line in lines if not _names(line, lines[0], path, images)]
+            lines = list(io.StringIO(content.decode(encoding, "surrogateescape"), newline=""))
+            kept = [line for line in lines if not _names(line, lines[0], path, lists[path])]
             if len(kept) < len(lines):
                 rest = "".join(kept).encode(encoding, "surrogateescape")
                 yield _Mention(path, file_digest(path), rest=rest)

@@ -46,18 +46,21 @@ def find(catalog: Catalog, pool: Pool, images: Any, subjects: Any) -> Found:
         raise UnlearnError("No image and no subject was named. Give at least one.")
     originals = {old: new for p in pool.parts.values() for old, (new, _) in p.originals.items()}
     by_name = _paths_by_name(pool, {os.path.basename(query) for query in queries})
-    purged = {k: v for entry in catalog.entries("purged") for k, v in entry["names"].items()}
+    purged: dict[str, list[str]] = {}
+    for entry in catalog.entries("purged"):
+        for key, hashes in entry["names"].items():
+            purged.setdefault(key, []).extend(hashes)
     for query in queries:
         recorded = by_name[os.path.basename(query)]
-        candidates = {image: path for path, image in _matching(query, recorded)}
+        # A purged image keeps its claim, or a repeated request would erase a later namesake.
+        candidates = dict.fromkeys(purged.get(pool.keyed(_key(query)), []), "(purged)")
+        candidates |= {image: path for path, image in _matching(query, recorded)}
         if os.path.exists(query):
             if image := _hash_of_file(query, originals, excused=bool(candidates)):
                 candidates.setdefault(image, os.path.abspath(query))
                 found.files[image] = Path(query)
         elif match := _HASH.fullmatch(query):
             candidates = {originals.get(match[1].lower(), match[1].lower()): query}
-        elif not candidates:
-            candidates = dict.fromkeys(purged.get(pool.keyed(_key(query)), []), "purged")
         if len(candidates) > 1:
             choices = "".join(f"\n  {image}  {path}" for image, path in candidates.items())
             raise UnlearnError(
@@ -77,17 +80,20 @@ def find(catalog: Catalog, pool: Pool, images: Any, subjects: Any) -> Found:
     return found
 
 
-def forget_names(catalog: Catalog, pool: Pool, images: set[str]) -> None:
+def forget_names(catalog: Catalog, pool: Pool, found: Found) -> None:
     """Keyed hashes take the names' place, so that a repeated request still finds its images."""
     names: dict[str, set[str]] = {}
-    for part, row in pool.holding(images):
+    for part, row in pool.holding(found.hashes):
         if name := part.names[row]:
             for text in (name, *(os.path.join(place["images"], name) for place in part.places)):
                 names.setdefault(pool.keyed(_key(text)), set()).add(part.images[row])
     if names:
+        for query, image in found.named.items():
+            if image not in found.files and not _HASH.fullmatch(query):
+                names.setdefault(pool.keyed(_key(query)), set()).add(image)
         hashes = {key: sorted(value) for key, value in names.items()}
         catalog.store.journal.append("yolo.purged", names=hashes)
-        pool.forget_names(images)
+        pool.forget_names(found.hashes)
 
 
 def _queries(images: Any) -> list[str]:

@@ -9,7 +9,13 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
 from lightning_unlearn.integrations.yolo.intake import Intake
 from lightning_unlearn.integrations.yolo.origins import ancestors, weights_digest
-from lightning_unlearn.integrations.yolo.parents import attribute, describe, gap_of, parents_of
+from lightning_unlearn.integrations.yolo.parents import (
+    attribute,
+    describe,
+    found_above,
+    gap_of,
+    parents_of,
+)
 from lightning_unlearn.integrations.yolo.recipes import (
     KIND,
     START,
@@ -19,7 +25,7 @@ from lightning_unlearn.integrations.yolo.recipes import (
     replayable,
     yolo_models,
 )
-from lightning_unlearn.integrations.yolo.runs import begin_run, record_checkpoints
+from lightning_unlearn.integrations.yolo.runs import begin_run, default_name, record_checkpoints
 from lightning_unlearn.integrations.yolo.screening import Subjects
 from lightning_unlearn.integrations.yolo.sources.data_yaml import load_yaml
 from lightning_unlearn.store import Model, Store
@@ -59,7 +65,7 @@ def import_run(
     _complete(recipe, arguments, path)
     checkpoints = _starting_weights(store, recipe, arguments, start)
 
-    data = data or _found(arguments.get("data"), directory)
+    data = data or found_above(arguments.get("data"), directory)
     if data is None:
         raise UnlearnError(
             f"{str(run)!r} was trained on {arguments.get('data')!r}, which is not there now. "
@@ -75,7 +81,7 @@ def import_run(
     split = split if split in dataset.version.splits else "test"
     with store.journal.transaction():
         model = store.recording.begin_model(
-            name or directory.name.replace("@", "_"),
+            name or default_name(store, directory),
             KIND,
             recipe=recipe.entry(store),
             parents=parents_of(recipe),
@@ -144,7 +150,7 @@ def _starting_weights(
     for role, named in ((START, start), (TEACHER, arguments.get("distill_model"))):
         if not str(named).lower().endswith(".pt"):
             continue
-        path = _found(str(named), Path(recipe.directory))
+        path = found_above(str(named), Path(recipe.directory))
         if path is None or path.resolve().parent == Path(recipe.directory, "weights"):
             recipe.obstacle = f"the weights {Path(str(named)).name!r} were gone (see start=)"
             continue
@@ -153,14 +159,6 @@ def _starting_weights(
         recipe.began_with += recipe.weights[role].fingerprints
         checkpoints[role] = path.read_bytes()
     return checkpoints
-
-
-def _found(named: object, directory: Path) -> Path | None:
-    """A relative path was relative to where the run was started, which is above its folder."""
-    if not isinstance(named, str):
-        return None
-    candidates = (folder / named for folder in (*directory.parents, Path.cwd()))
-    return next((path for path in candidates if os.path.exists(path)), None)
 
 
 def _adopt_children(store: Store, parent: Model) -> None:

@@ -1,13 +1,17 @@
 """The calls into Ultralytics that need care. Importing this module imports Ultralytics."""
 
 import io
+import os
 import platform
 import tempfile
+from collections.abc import Iterator
 from copy import deepcopy
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_unlearn.errors import UnlearnError, require
@@ -17,6 +21,8 @@ tasks = import_module("ultralytics.nn.tasks")
 utils = import_module("ultralytics.utils")
 
 OWN_TRAINERS = "ultralytics.models."
+_COLOUR = 1
+"""OpenCV's flag for reading three channels."""
 
 
 def is_first_process() -> bool:
@@ -49,6 +55,45 @@ def own_trainer(task: str, name: str | None) -> Any:
     if not module.startswith(OWN_TRAINERS) or not attribute.endswith("Trainer"):
         return None
     return getattr(import_module(module), attribute)
+
+
+def build_trainer(kind: Any, overrides: dict[str, Any], callbacks: dict[str, list[Any]]) -> Any:
+    """A trainer reads its dataset at once, and would run the ``download:`` of a partial one."""
+    module: Any = import_module("ultralytics.engine.trainer")
+    check = module.check_det_dataset
+    module.check_det_dataset = partial(check, autodownload=False)
+    try:
+        return kind(overrides=overrides, _callbacks=callbacks)
+    except RuntimeError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            mend = "Correct the path, or fetch the data yourself: 'download:' is never run."
+            raise UnlearnError(f"{error.__cause__}\n{mend}") from error
+        raise
+    finally:
+        module.check_det_dataset = check
+
+
+def stale_pixel_caches(dataset: Any) -> Iterator[Path]:
+    """The ``.npy`` files that Ultralytics would read in place of an image that they are not of.
+
+    It compares modification times, which moving an older file over an image defeats.
+    """
+    if hasattr(dataset, "npy_files"):
+        pairs = list(zip(dataset.im_files, dataset.npy_files, strict=False))
+    else:
+        pairs = [(s[0], s[2]) for s in dataset.samples] if getattr(dataset, "cache_disk", 0) else []
+    for image, cache in pairs:
+        if not os.path.exists(cache):
+            continue
+        status = os.stat(image)
+        if status.st_mtime <= os.stat(cache).st_mtime <= status.st_ctime:
+            pixels = utils.patches.imread(image, getattr(dataset, "cv2_flag", _COLOUR))
+            try:
+                cached = np.load(cache)
+            except (ValueError, EOFError):  # Ultralytics replaces a damaged one.
+                continue
+            if cached.shape[2:] == pixels.shape[2:] and not np.array_equal(cached, pixels):
+                yield cache
 
 
 def as_checkpoint(model: Any) -> bytes:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_unlearn.integrations.yolo.recipes import Recipe
 from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store.records import Sighting
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -51,6 +52,15 @@ def record_weights(
         own = {name: mark for name, mark in own.items() if ".running_" in name} or own
     store.sightings.add(model, digest, own, final=final)
     return digest
+
+
+def sighting_of(store: Store, digest: str) -> Sighting | None:
+    """Bits that a later model also has owe nothing to the images that were erased in between."""
+    models = store.records.models
+    same = (seen for seen in store.records.sightings if seen.weights == digest)
+    return max(
+        same, key=lambda s: (models[s.model].weights is not None, s.model, s.final), default=None
+    )
 
 
 def origins(store: Store, marks: Iterable[str]) -> list[Model]:

@@ -10,9 +10,10 @@ from lightning_unlearn.integrations.yolo.origins import (
     Tensors,
     fingerprints,
     origins,
+    sighting_of,
     weights_digest,
 )
-from lightning_unlearn.integrations.yolo.recipes import Recipe, Weights
+from lightning_unlearn.integrations.yolo.recipes import KIND, Recipe, Weights
 from lightning_unlearn.store import Model, Store
 
 
@@ -23,22 +24,27 @@ def describe(
     name = Path(str(path)).name if path else "weights in memory"
     weights = Weights(name, weights_digest(tensors), list(fingerprints(tensors).values()), [])
     weights.checkpoint = Path(name).stem
-    data = (arguments or {}).get("data")
-    if isinstance(data, str | Path) and os.path.exists(data):
+    if data := found_above((arguments or {}).get("data"), Path(str(path)).absolute()):
         weights.local_data = os.path.abspath(data)
     attribute(store, weights)
     return weights
 
 
+def found_above(named: object, path: Path) -> Path | None:
+    """A relative path was relative to where a run was started, which is above the run's files."""
+    if not named or not isinstance(named, str | Path):
+        return None
+    candidates = (folder / named for folder in (*path.parents, Path.cwd()))
+    return next((candidate for candidate in candidates if os.path.exists(candidate)), None)
+
+
 def attribute(store: Store, weights: Weights) -> None:
     """Look for the recorded models that these weights came from."""
     models = store.records.models
-    same = [seen for seen in store.records.sightings if seen.weights == weights.digest]
-    if not same:
+    seen = sighting_of(store, weights.digest)
+    if seen is None:
         weights.parents = [parent.id for parent in origins(store, weights.fingerprints)]
         return
-    # Bits that a later model also has owe nothing to the images that were erased in between.
-    seen = max(same, key=lambda s: (models[s.model].weights is not None, s.model, s.final))
     weights.parents, weights.whole, weights.local_data = [seen.model], True, None
     if seen.final and weights.checkpoint not in ("best", "last"):
         weights.checkpoint = "best" if seen.weights == models[seen.model].weights else "last"
@@ -57,6 +63,14 @@ def gap_of(recipe: Recipe) -> str | None:
             "their run"
         )
     return None
+
+
+def untracked_bases(store: Store, model: Model) -> list[str]:
+    """The names of the untracked weights behind a model."""
+    own = Recipe.of(store, model).weights.values() if model.kind == KIND else ()
+    names = [weights.name for weights in own if not weights.parents]
+    names += [name for p in store.lineage.parents(model) for name in untracked_bases(store, p)]
+    return list(dict.fromkeys(names))
 
 
 def refuse_tainted(store: Store, models: Iterable[Model]) -> None:

@@ -149,6 +149,8 @@ class Pool:
     def sweep(self) -> None:
         """Delete what a failed or interrupted operation wrote and never described."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        for half_built in self.folder.parent.glob("versions/*.tmp"):
+            shutil.rmtree(half_built)
         names = set(os.listdir(self.folder))
         for name in names:
             part, _, suffix = name.partition(".")

@@ -41,8 +41,10 @@ class Planner:
         store, lineage, cycle = self._store, self._lineage, self._cycle
         self._trainer = trainer
         for model in yolo_models(store):
-            doubted = retrain_unknown and store.is_in_doubt(model, cycle.own, cycle.request)
-            held = len(lineage.held(model, self._cycle.own, "exact"))
+            # Retraining cannot settle the other doubt, which is whose its images are.
+            inferred = retrain_unknown and lineage.gap(model)
+            doubted = inferred and store.is_in_doubt(model, cycle.own, cycle.request)
+            held = len(lineage.held(model, cycle.own, "exact"))
             if model.state == "current" and (held or doubted):
                 self._add(model, model)
         if self._refusals:
@@ -56,8 +58,7 @@ class Planner:
         gone = {held_anywhere[at] for at in among(store, held_anywhere, barred)}
         used = {name for model in self._models.values() for name in _versions_of(store, model)}
         versions = self._catalog.all()
-        newest = {self._catalog.origin(version): version for version in versions}
-        needed = used | {v.name for v in newest.values() if self._holds(v, self._own)}
+        needed = used | {v.name for v in self._catalog.newest() if self._holds(v, self._own)}
         for version in (version for version in versions if version.name in needed):
             version.require_splits_survive(self._pool, gone)
             version.require_intact(gone)

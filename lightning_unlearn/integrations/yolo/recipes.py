@@ -76,6 +76,8 @@ class Recipe:
         return {
             "task": self.task,
             "version": self.version,
+            # They belong to images and not to trainings, so the store looks at the images.
+            "subjects": False,
             "start": self.weights[START].digest if START in self.weights else None,
             "private": store.journal.put_private(asdict(self) | {"relative": relative}),
         }

@@ -67,6 +67,12 @@ class Recorder:
         trained = images_of(trainer.train_loader.dataset, self.known)
         validated = images_of(trainer.test_loader.dataset, self.known)
         self._refuse_erased(trained | validated)
+        loaders = (trainer.train_loader, trainer.test_loader)
+        if stale := [str(p) for each in loaders for p in library.stale_pixel_caches(each.dataset)]:
+            raise UnlearnError(
+                f"Ultralytics would read {some(stale)}, which cache other pictures than the images "
+                "beside them, so this training could not be traced. Delete those files."
+            )
         marks = list(fingerprints(tensors_of(library.unwrapped(trainer.model))).values())
         recipe = Recipe.of(store, model)
         # A resumed run goes on from its own weights, and a request's draft starts afresh.

@@ -1,6 +1,7 @@
 """Where an erased image lingers in runs: plots, predictions, old weights and exports."""
 
 import glob
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -40,33 +41,58 @@ def run_leftovers(catalog: Catalog, erased: Erased, names: Iterable[str]) -> lis
     for model in yolo_models(store):
         if len(store.lineage.tainted(model, erased)):
             tainted.setdefault(Path(Recipe.of(store, model).directory), []).append(model)
-    paths: list[Path] = []
+    numbers = {model.id for models in tainted.values() for model in models}
+    others = (a for a in store.records.artifacts.values() if a.model not in numbers)
+    clean = {store.journal.private(artifact.location).get("digest") for artifact in others}
+    leftovers: set[Leftover] = set()
     for folder, models in tainted.items():
-        paths += _files(store, folder, models, erased, pictures)
-    latest = {store.journal.private(e["directory"]): e for e in catalog.entries("validation")}
-    for directory, entry in latest.items():
+        leftovers.update(_in_run(store, folder, models, erased, pictures, clean))
+    for entry in catalog.entries("validation"):
         if len(within(erased.samples, store.journal.set(entry["images"]))):
-            paths += _matching(Path(directory), pictures)
-    return [Leftover(path, file_digest(path)) for path in sorted(set(paths))]
+            folder = Path(store.journal.private(entry["directory"]))
+            leftovers.update(map(_deletable, _matching(folder, pictures)))
+    return sorted(leftovers, key=lambda leftover: leftover.path)
 
 
-def _files(
-    store: Store, folder: Path, models: list[Model], erased: Erased, pictures: list[str]
-) -> Iterator[Path]:
+def exports_in(folder: Path) -> list[Path]:
+    """What lies among a run's weights under a name that Ultralytics gives to exports."""
+    return sorted(path for path in folder.glob("weights/*") if _EXPORT.fullmatch(path.name))
+
+
+def _in_run(
+    store: Store,
+    folder: Path,
+    models: list[Model],
+    erased: Erased,
+    pictures: list[str],
+    clean: set[str | None],
+) -> Iterator[Leftover]:
     """Checkpoints are known by their tensors, since another run may have reused the folder."""
     numbers = {model.id for model in models}
     theirs = {seen.weights for seen in store.records.sightings if seen.model in numbers}
     checkpoints = sorted(folder.glob("weights/*.pt"))
     own = [path for path in checkpoints if _digest(path) in theirs]
-    yield from own
-    main = [path for path in checkpoints if path.stem in ("best", "last")]
-    if main and not set(main) & set(own):
-        return
-    exports = [path.name for path in folder.glob("weights/*") if _EXPORT.fullmatch(path.name)]
-    yield from _matching(folder / "weights", exports)
+    yield from map(_deletable, own)
+    main = {path for path in checkpoints if path.stem in ("best", "last")}
+    present = not main.isdisjoint(own)
+    # Such a run writes args.yaml first, and overwrites only some of the older files.
+    marker = folder / "args.yaml"
+    reused = marker.stat().st_mtime if main and not present and marker.exists() else math.inf
+
+    def before_reuse(paths: list[Path]) -> Iterator[Leftover]:
+        return (_deletable(path) for path in paths if path.stat().st_mtime < reused)
+
+    for export in before_reuse(_matching(folder / "weights", (p.name for p in exports_in(folder)))):
+        if export.digest not in clean:
+            # Without its weights beside it, a name is too little evidence to delete on.
+            yield export if present else Leftover(export.path, None)
     runs = [run for model in models for run in store.lineage.runs(model)]
     if any(len(store.lineage.held_by_run(run, erased)) for run in runs):
-        yield from _matching(folder, pictures)
+        yield from before_reuse(_matching(folder, pictures))
+
+
+def _deletable(path: Path) -> Leftover:
+    return Leftover(path, file_digest(path))
 
 
 def _digest(path: Path) -> str | None:

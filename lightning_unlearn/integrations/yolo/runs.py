@@ -3,11 +3,33 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
-from lightning_unlearn.integrations.yolo.origins import record_weights
-from lightning_unlearn.integrations.yolo.recipes import Recipe
+from lightning_unlearn.integrations.yolo.origins import record_weights, sighting_of, weights_digest
+from lightning_unlearn.integrations.yolo.recipes import KIND, Recipe
 from lightning_unlearn.store import Model, Run, Store
 from lightning_unlearn.store.numbers import as_set
+
+
+def default_name(store: Store, directory: Path) -> str:
+    """The run's folder, with as many of those above it as tell it apart from other runs."""
+    runs = (model for model in store.lineage.live() if model.kind == KIND)
+    folders = {model.name: Recipe.of(store, model).directory for model in runs}
+    parts = [part.replace("@", "_") for part in directory.parts]
+    names = ("/".join(parts[-depth:]) for depth in range(1, len(parts) + 1))
+    return next((n for n in names if folders.get(n) in (None, str(directory))), "/".join(parts))
+
+
+def record_copy(store: Store, path: object) -> None:
+    """Note a file that is met in passing, if it is a recorded checkpoint under another path."""
+    try:
+        digest = weights_digest(read_checkpoint(Path(str(path))).tensors)
+    except UnlearnError:
+        return
+    if seen := sighting_of(store, digest):
+        model, file = store.lineage.model(seen.model), Path(str(path)).resolve()
+        if file.parent != Recipe.of(store, model).checkpoint().parent:
+            store.artifacts.add(file, model)
 
 
 def begin_run(store: Store, model: Model, trained: Iterable[str], validated: Iterable[str]) -> Run:

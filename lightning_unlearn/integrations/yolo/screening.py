@@ -15,6 +15,9 @@ from lightning_unlearn.store.numbers import contains
 Subjects = Mapping[Any, Any] | Callable[[Path], Any]
 """The subject or subjects of an image: by its file name or path, or as a function of its path."""
 
+# Owns the images that subjects= gave to no one, which sets them apart from those never asked about.
+_NOBODY = "\x1fnobody"
+
 
 def tokens_of_samples(store: Store, erased: Erased) -> Tokens:
     """The tokens of the barred images, whether they were named or belong to a subject."""
@@ -40,6 +43,7 @@ class Screen:
         self._store = store
         erased = store.erasures.all()
         self._images, self._owners = tokens_of_samples(store, erased), erased.subject_tokens
+        self._has_subjects = subjects is not None
         self._function = subjects if callable(subjects) else None
         named = subjects.items() if isinstance(subjects, Mapping) else ()
         self._named = {_key(os.fspath(name)): owners for name, owners in named}
@@ -50,11 +54,11 @@ class Screen:
 
     def barred(self, directory: str, names: Sequence[str], images: Sequence[str]) -> set[int]:
         rows = set(among(self._store, images, self._images))
-        if self._function or self._named:
+        if self._has_subjects:
             links = [
                 (row, owner)
                 for row, name in enumerate(names)
-                for owner in self._subjects(directory, name)
+                for owner in self._subjects(directory, name) or [_NOBODY]
             ]
             self._links.update((owner, images[row]) for row, owner in links)
             tokens = self._store.registry.tokens("subject", (owner for _, owner in links))

@@ -33,8 +33,8 @@ PART_IMAGES = 128
 _SMALL_FILE = 64 * 1024
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
-_Found = tuple[str, int, int, int]
-"""A file's path, size, time of change and inode."""
+_Found = tuple[str, int, int, int, int]
+"""A file's path, size and inode, and its two times: copying tools set the first one back."""
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Snapshot:
                 status = os.stat(path)
         except (OSError, ValueError):
             return None
-        return path, status.st_size, status.st_mtime_ns, status.st_ino
+        return path, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
     def _read(
         self, group: Group, found: dict[str, list[_Found | None]], stamp: str, large: bool
@@ -113,7 +113,7 @@ class Snapshot:
             try:
                 if file is None:
                     raise CorruptImageError("it is missing")
-                original = _content(file)
+                original = _content(file[0], file[1])
                 content = as_trained(original)
             except CorruptImageError as error:
                 self.skipped[os.path.join(group.directory, name)] = str(error)
@@ -134,7 +134,7 @@ class Snapshot:
                 entry = None
                 if file := found[kind][row]:
                     suffix = file[0][file[0].rindex(".") :]
-                    contents[f"{kind}/{base}{suffix}"] = content = _content(file)
+                    contents[f"{kind}/{base}{suffix}"] = content = _content(file[0], file[1])
                     entry = sha256(content) + suffix
                 part.annotations[kind].append(entry)
             if group.labels is not None:
@@ -167,7 +167,7 @@ class Snapshot:
             self._directories[part.id] = str(self.pool.directory(part))
         path = f"{self._directories[part.id]}/images/{name}"
         try:
-            return path if _content((path, len(content), 0, 0)) == content else None
+            return path if _content(path, len(content)) == content else None
         except UnlearnError:
             return None
 
@@ -181,8 +181,7 @@ def _cut(group: Group) -> Iterator[Group]:
             start = end
 
 
-def _content(file: _Found) -> bytes:
-    path, size, _, _ = file
+def _content(path: str, size: int) -> bytes:
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:

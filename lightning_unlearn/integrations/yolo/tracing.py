@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from lightning_unlearn.errors import some
 from lightning_unlearn.integrations.yolo.finding import find
 from lightning_unlearn.integrations.yolo.lookalikes import Lookalike, lookalikes
+from lightning_unlearn.integrations.yolo.parents import untracked_bases
 from lightning_unlearn.integrations.yolo.versions import Catalog, Image
-from lightning_unlearn.store import Exposure
+from lightning_unlearn.store import Exposure, Model, Store
 
 
 class Trace(list[Exposure]):
@@ -43,9 +45,9 @@ class Trace(list[Exposure]):
 def trace(catalog: Catalog, images: Any, subjects: Any, *, similar: bool) -> Trace:
     store, pool = catalog.store, catalog.pool()
     found = find(catalog, pool, images, subjects)
-    gaps = {model.label: store.lineage.gap(model) for model in store.models()}
+    caveats = {model.label: _caveat(store, model) for model in store.models()}
     result = Trace(
-        replace(exposure, reason=exposure.reason or gaps[exposure.model])
+        replace(exposure, reason=exposure.reason or caveats[exposure.model])
         for exposure in store.trace([*found.ids, *found.unmatched], found.subjects)
     )
     hashes = found.hashes
@@ -57,3 +59,9 @@ def trace(catalog: Catalog, images: Any, subjects: Any, *, similar: bool) -> Tra
     if similar:
         result.lookalikes = lookalikes(catalog, pool, found, keep=True)
     return result
+
+
+def _caveat(store: Store, model: Model) -> str | None:
+    bases = untracked_bases(store, model)
+    uncovered = f"what the untracked {some(bases)} saw is not covered" if bases else None
+    return store.lineage.gap(model) or uncovered

@@ -1,4 +1,4 @@
-"""Recording what a user does with a model: train, val and export."""
+"""Recording what a user does with a model: train, val, export and save."""
 
 import os
 from dataclasses import dataclass, replace
@@ -29,6 +29,7 @@ from lightning_unlearn.integrations.yolo.recipes import (
 )
 from lightning_unlearn.integrations.yolo.recorder import Recorder, images_of
 from lightning_unlearn.integrations.yolo.run_leftovers import record_validation
+from lightning_unlearn.integrations.yolo.runs import default_name, record_copy
 from lightning_unlearn.integrations.yolo.screening import Subjects
 from lightning_unlearn.integrations.yolo.sources import is_copied_before_use
 from lightning_unlearn.requests.plain import plain
@@ -52,10 +53,12 @@ class Tracker:
                 "as YOLO('yolo26n.pt')."
             )
         # Callbacks alone would come too late to refuse a dataset, and never see an export's path.
-        for method in (self.train, self.val, self.export, self.tune):
+        for method in (self.train, self.val, self.export, self.save, self.tune):
             setattr(model, method.__name__, partial(method, model))
+        self.store.journal.refresh()
+        record_copy(self.store, model.ckpt_path)
 
-    def train(self, model: Any, trainer: Any = None, **arguments: Any) -> Any:
+    def train(self, model: Any, /, trainer: Any = None, **arguments: Any) -> Any:
         if not library.is_first_process():
             return type(model).train(model, trainer, **arguments)
         begun: list[Model] = []
@@ -76,7 +79,7 @@ class Tracker:
                     self.store.recording.drop(record)
                     self.store.journal.collect_garbage()
 
-    def val(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def val(self, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """A validation shapes no weights, but its plots show the images."""
 
         def record(validator: Any) -> None:
@@ -89,15 +92,25 @@ class Tracker:
         finally:
             model.callbacks["on_val_start"].remove(record)
 
-    def export(self, model: Any, **arguments: Any) -> Any:
-        self.store.journal.refresh()
-        model._check_is_pytorch_model()
-        owners = origins(self.store, fingerprints(tensors_of(model.model)).values())
+    def export(self, model: Any, /, **arguments: Any) -> Any:
+        owners = self._owners(model)
+        if arguments.get("data"):
+            arguments["data"] = _located(arguments["data"], model.task)
         return export_and_record(self.intake, model, owners, arguments)
 
-    def tune(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def save(self, model: Any, filename: str | Path = "saved_model.pt") -> None:
+        type(model).save(model, filename)
+        for owner in self._owners(model):
+            self.store.artifacts.add(filename, owner)
+
+    def tune(self, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         warn("tune() trains in other processes, which are not tracked. Import the runs you keep.")
         return type(model).tune(model, *arguments, **keywords)
+
+    def _owners(self, model: Any) -> list[Model]:
+        self.store.journal.refresh()
+        model._check_is_pytorch_model()
+        return origins(self.store, fingerprints(tensors_of(model.model)).values())
 
     def _build(
         self,
@@ -115,15 +128,22 @@ class Tracker:
         earlier = None
         if overrides.get("resume"):
             earlier, data = self._interrupted(Path(overrides["resume"]), data)
-        starts = {} if earlier else self._starting_weights(model, overrides, several)
+        elif not model.ckpt and overrides["model"] != model.overrides["model"]:
+            # With no weights of its own, a model gives way to a model= among the arguments.
+            model = library.ultralytics.YOLO(overrides["model"], task=task)
+        # A resumed run has its start, but may be given another teacher.
+        wanted = overrides | {"pretrained": False} if earlier else overrides
+        starts = self._starting_weights(model, wanted, several)
+        given = {role: weights for role, (weights, _) in starts.items()}
         data = _located(data, task)
         dataset = self._take(data, task)
-        trainer = kind(overrides=overrides, _callbacks=_callbacks)
+        trainer = library.build_trainer(kind, overrides, _callbacks)
         dataset = dataset or self._take_copy(data, trainer)
 
         if earlier:
             recipe = Recipe.of(store, earlier)
             recipe = replace(recipe, version=dataset.version.name, directory=str(trainer.save_dir))
+            recipe.weights |= given
             recipe.notes.append("It was resumed; its retraining runs from the start in one go.")
         else:
             recipe = Recipe(
@@ -133,10 +153,10 @@ class Tracker:
                 replayable(vars(trainer.args)),
                 str(trainer.save_dir),
                 library.class_name(kind),
-                {role: weights for role, (weights, _) in starts.items()},
+                given,
                 _events_with_callbacks(_callbacks),
             )
-        name = self.name or trainer.save_dir.name
+        name = self.name or default_name(store, trainer.save_dir)
         if several and self.name:
             name = f"{name}/{trainer.save_dir.name}"
         with store.journal.transaction():
@@ -144,7 +164,7 @@ class Tracker:
                 earlier.name if earlier else name.replace("@", "_"),
                 KIND,
                 recipe=recipe.entry(store),
-                parents=earlier.parents if earlier else parents_of(recipe),
+                parents=[*(earlier.parents if earlier else ()), *parents_of(recipe)],
                 runs=earlier.runs if earlier else (),
                 files=earlier.files if earlier else None,
                 replaces=earlier,
@@ -152,6 +172,7 @@ class Tracker:
             )
             for role, (_, module) in starts.items():
                 keep_checkpoint(store, record, role, library.as_checkpoint(module))
+                record_copy(store, getattr(module, "pt_path", None))
         begun.append(record)
         Recorder(store, record.id, dataset.hashes()).attach(trainer)
         return trainer

@@ -1,11 +1,10 @@
 """One request: new versions, new weights, leftovers and a receipt."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_unlearn.errors import UnlearnError, counted, some, warn
+from lightning_unlearn.errors import UnlearnError, counted, some
 from lightning_unlearn.integrations.yolo.data_leftovers import DataLeftovers
 from lightning_unlearn.integrations.yolo.finding import Found, find, forget_names
 from lightning_unlearn.integrations.yolo.intake import Intake
@@ -14,6 +13,7 @@ from lightning_unlearn.integrations.yolo.lookalikes import (
     forget_appearances,
     lookalikes,
 )
+from lightning_unlearn.integrations.yolo.notes import model_notes, request_notes
 from lightning_unlearn.integrations.yolo.planning import Plan, Planner
 from lightning_unlearn.integrations.yolo.recipes import Recipe, file_role, yolo_models
 from lightning_unlearn.integrations.yolo.run_leftovers import run_leftovers
@@ -88,11 +88,10 @@ class Unlearning:
         catalog, store = self._catalog, self._store
         pool = catalog.pool()
         found = find(catalog, pool, images, subjects)
-        similar = lookalikes(catalog, pool, found, keep=False)
         numbers = store.registry.numbers("sample", found.named.values())
         strangers = [q for q, n in zip(found.named, numbers, strict=True) if n == UNKNOWN]
-        if self.unknown == "raise":
-            _refuse_unknown([*strangers, *found.unmatched], similar)
+        if self.unknown == "raise" and (absent := [*strangers, *found.unmatched]):
+            raise _unknown(absent, lookalikes(catalog, pool, found, keep=False))
         opened = open_request(
             store, found.ids, found.subjects, unknown=self.unknown, dry_run=self.dry_run
         )
@@ -100,6 +99,7 @@ class Unlearning:
             planner = Planner(catalog, catalog.pool(), cycle, found.hashes)
             trainer = getattr(self.trainer, "__qualname__", None)
             plan = planner.plan(retrain_unknown=self.retrain_unknown, trainer=trainer)
+            similar = lookalikes(catalog, pool, found, keep=not self.dry_run)
             versions = self._serve(cycle, plan)
             result = self._finish(cycle, found)
         result.versions = versions
@@ -107,12 +107,12 @@ class Unlearning:
         result.lookalikes = similar
         queries = {image: query for query, image in found.named.items()}
         result.unknown = [*(queries.get(name, name) for name in result.unknown), *found.unmatched]
-        result.notes += self._notes(result, found)
+        result.notes += request_notes(store, result, found, similar)
         self._add_models(result, cycle, plan)
         return result
 
     def _serve(self, cycle: LifeCycle, plan: Plan) -> dict[str, Version | None]:
-        services = [self._service(model) for model in plan.models]
+        services = [self._service(model, bool(cycle.subjects)) for model in plan.models]
         if self.dry_run:
             for service in services:
                 cycle.leave_unchanged(service, None)
@@ -129,25 +129,9 @@ class Unlearning:
             ).serve(model, service)
         return dict(successors)
 
-    def _service(self, model: Model) -> Service:
+    def _service(self, model: Model, by_subject: bool) -> Service:
         recipe = Recipe.of(self._store, model)
-        notes = list(dict.fromkeys(recipe.notes))
-        for role, weights in recipe.weights.items():
-            if not weights.parents:
-                notes.append(
-                    f"Its {role} weights, {weights.name!r} ({weights.digest[:12]}), are "
-                    "untracked: what they were trained on is not covered."
-                )
-        for parent in filter(self._store.lineage.gap, self._store.lineage.parents(model)):
-            notes.append(f"What its parent {parent.label!r} saw is not known for certain.")
-        if lacking := [event for event in recipe.callbacks if event not in self.callbacks]:
-            notes.append(
-                f"It was trained with your callbacks on {some(lacking)}, which were not given as "
-                "callbacks= and are not run."
-            )
-            warn(f"{model.label}: {notes[-1]}")
-        if recipe.arguments.get("fraction", 1) != 1:
-            notes.append("With fraction=, images that it had not used may take the erased places.")
+        notes = model_notes(self._store, model, self.callbacks, by_subject=by_subject)
         visits = self._catalog.get(recipe.version).splits["train"]
         visits *= int(recipe.arguments.get("epochs") or 0)
         return Service(
@@ -164,6 +148,9 @@ class Unlearning:
     def _finish(self, cycle: LifeCycle, found: Found) -> YOLOResult:
         catalog, store = self._catalog, self._store
         pool = catalog.pool()
+        if not self.dry_run:
+            with pool.lock:
+                pool.sweep()
         search = DataLeftovers(catalog, pool, found)
         in_data = search.find()
         if not self.dry_run:
@@ -179,11 +166,12 @@ class Unlearning:
         # The names are needed for as long as a file that only they lead to is left.
         if self.purge and not self.dry_run and deletable.isdisjoint(result.leftovers):
             forget_appearances(catalog, found.hashes)
-            forget_names(catalog, pool, found.hashes)
+            forget_names(catalog, pool, found)
         if lost := search.lost_sources():
             result.notes.append(
                 f"{counted(lost, 'source dataset')} that held the images could not be searched, "
-                "having been moved or deleted."
+                "having been moved or deleted. To search a new place, call "
+                "project.version(data, drop_erased=True), then repeat the request."
             )
         return result
 
@@ -220,28 +208,15 @@ class Unlearning:
                 weights = Recipe.of(store, model).checkpoint()
                 result.models[service["name"]] = weights
                 result.metrics[service["name"]] = service["metrics"]
-                if exports := sorted(p for p in weights.parent.iterdir() if p.suffix != ".pt"):
+                if exports := sorted(p for p in weights.parent.glob("*") if p.suffix != ".pt"):
                     result.exports[service["name"]] = exports
         if self.dry_run:
             result.models |= dict.fromkeys(model.label for model in plan.models)
 
-    def _notes(self, result: YOLOResult, found: Found) -> Iterator[str]:
-        if result.lookalikes:
-            yield (
-                f"{counted(len(result.lookalikes), 'lookalike')} not erased. Look at each, and "
-                "name those that are copies in a request."
-            )
-        if found.unmatched:
-            yield "A name alone cannot be barred from later training. Give the image or its hash."
-        doubted = (self._store.lineage.find(label) for label in result.outstanding)
-        if any(model and self._store.lineage.gap(model) for model in doubted):
-            yield "retrain_unknown=True also retrains the models whose images are only inferred."
 
-
-def _refuse_unknown(queries: list[str], similar: list[Lookalike]) -> None:
-    if queries:
-        hint = f" Images that look alike: {some([m.path for m in similar])}." if similar else ""
-        raise UnlearnError(
-            f"No version holds {some(queries)}, so nothing was erased.{hint} Check the names, or "
-            "pass unknown='record' to go on and bar those images from future training."
-        )
+def _unknown(queries: list[str], similar: list[Lookalike]) -> UnlearnError:
+    hint = f" Images that look alike: {some([m.path for m in similar])}." if similar else ""
+    return UnlearnError(
+        f"No version holds {some(queries)}, so nothing was erased.{hint} Check the names, or "
+        "pass unknown='record' to go on and bar those images from future training."
+    )

@@ -225,9 +225,16 @@ class Catalog:
 
     def origin(self, version: Version) -> str:
         """The path of the dataset that this version descends from."""
-        while version.parent:
-            version = self.get(version.parent)
-        return next(source["path"] for name, source in self.sources() if name == version.name)
+        root = self._root(version).name
+        return next(source["path"] for name, source in self.sources() if name == root)
+
+    def newest(self) -> list[Version]:
+        """Each dataset's latest version. A cut of an older one does not displace it."""
+        in_order = sorted(self.all(), key=lambda version: int(self._root(version).name[1:]))
+        return list({self.origin(version): version for version in in_order}.values())
+
+    def _root(self, version: Version) -> Version:
+        return self._root(self.get(version.parent)) if version.parent else version
 
     def add(
         self,
