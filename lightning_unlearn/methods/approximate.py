@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError, counted
@@ -17,7 +18,7 @@ from lightning_unlearn.methods.driver.adam import Adam
 from lightning_unlearn.methods.driver.adapters import adaptable_layers, merged_adapters
 from lightning_unlearn.methods.driver.context import Context, Outcome
 from lightning_unlearn.methods.driver.goals import Goal, MatchUnseen, resolve_goal
-from lightning_unlearn.methods.driver.monitor import Check, Monitor
+from lightning_unlearn.methods.driver.monitor import Check, Monitor, require_finite
 from lightning_unlearn.methods.driver.scoring import Scorer
 from lightning_unlearn.methods.driver.search import Descent, Direction
 from lightning_unlearn.methods.serving.tracked import TrackedWork
@@ -86,6 +87,8 @@ class GuidedMethod(Method, ABC):
             )
         if self.needs_retain:
             next(context.retain.read(1))
+        with torch.no_grad():
+            require_finite(context.loss(next(iter(context.forget))))
         if self.needs_classes:
             firsts = [next(data.read(1)) for data in (context.forget, context.retain)]
             if Scorer(context, firsts).score(firsts[:1]).classes is None:
@@ -116,6 +119,10 @@ class GuidedMethod(Method, ABC):
             outcome.details.pop("guard", None)
             outcome.met = True
         return outcome
+
+    def shortfall(self, context: Context) -> str:
+        """What to say when the search did no harm, and still ended short of the goal."""
+        return "The goal was not met at any strength that was tried. Use another method."
 
     def measurable_goal(self, context: Context) -> Goal:
         return None if context.held_out is None and self.is_certain(context) else self.goal
@@ -158,8 +165,7 @@ class GuidedMethod(Method, ABC):
         if not context.has_moved():
             return "The method found no way to change the weights. Use another method."
         if self.goal is not None and not last.met:
-            steps = counted(context.outcome.details["steps"], "step")
-            return f"The goal was not met in {steps}. Allow more steps, or use another method."
+            return self.shortfall(context)
         return None
 
 
@@ -200,6 +206,10 @@ class StepMethod(GuidedMethod):
     def most_samples(self, context: Context) -> int:
         sets = [context.forget, *([context.retain] if self.needs_retain else [])]
         return self.max_steps * sum(count_rows(next(data.read(1))) for data in sets)
+
+    def shortfall(self, context: Context) -> str:
+        steps = counted(self.max_steps, "step")
+        return f"The goal was not met in {steps}. Allow more steps, or use another method."
 
     def changes_frozen_weights(self) -> bool:
         return self.lora_rank is not None

@@ -23,6 +23,12 @@ class Task(Protocol):
         """The model's outputs, a row a sample."""
 
 
+def task_of(model: nn.Module) -> Task | None:
+    """The task that a module, or a member of an ensemble, carries as ``unlearning_task``."""
+    tasks = (getattr(module, "unlearning_task", None) for module in model.modules())
+    return next((task for task in tasks if task is not None), None)
+
+
 class ModuleTask:
     """The default task: the module's own ``training_step`` and ``forward``.
 

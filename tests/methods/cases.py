@@ -1,12 +1,14 @@
 """A small classifier that has memorised its training set, and ways to get at it."""
 
+import warnings
+
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_unlearn import LineageCallback, load, weights_hash
+from lightning_unlearn import LineageCallback, UnlearnWarning, load, weights_hash
 from tests.models import trainer
 
 TRAINED, ROWS, CLASSES = 400, 800, 4
@@ -88,7 +90,8 @@ class Later:
         return self.trainer.unlearn(ids, **{"model": self.module} | data | options)
 
     def published(self):
-        return weights_hash(load(self.store, Classifier()))
+        with warnings.catch_warnings(action="ignore", category=UnlearnWarning):
+            return weights_hash(load(self.store, Classifier()))
 
 
 @torch.no_grad()

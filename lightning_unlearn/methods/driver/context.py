@@ -17,7 +17,20 @@ from lightning_unlearn.functional.gradients import Vector, evaluating, gradient,
 from lightning_unlearn.methods.driver.overlap import Erasures, digests_in, leave_out, refuse_overlap
 from lightning_unlearn.methods.driver.sets import SampleSet
 from lightning_unlearn.training.patching import do_nothing
-from lightning_unlearn.training.tasks import ModuleTask, Task
+from lightning_unlearn.training.tasks import ModuleTask, Task, task_of
+
+
+@dataclass
+class Leg:
+    """The steps between two checks, so that they can be repeated on a copy of the model.
+
+    Attributes:
+        sizes: One for each direction that was computed; 0 if the weights did not move.
+        kept: The share of their whole move that stayed; 0 after a rollback.
+    """
+
+    sizes: list[float] = field(default_factory=list)
+    kept: float = 1.0
 
 
 @dataclass
@@ -36,6 +49,7 @@ class Outcome:
     samples: int = 0
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    legs: list[Leg] = field(default_factory=list)
 
 
 class Context:
@@ -65,7 +79,7 @@ class Context:
         batch_size: int | None = None,
     ) -> None:
         self.model = model
-        self.task: Task = task or getattr(model, "unlearning_task", None) or ModuleTask()
+        self.task: Task = task or task_of(model) or ModuleTask()
         self.place = place or partial(prepared, model)
         self.precision, self.log = precision, log
         self.forget = SampleSet("forget", forget, self.place, batch_size)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -56,8 +57,8 @@ class MatchUnseen:
     start, which is what a retrained model would score, and to within two standard errors of the
     held-out accuracy now.
 
-    Otherwise each sample gets a held-out loss to reach: the sample with the
-    lowest loss a low one, and so on, so that together they look like a draw of unseen data.
+    Otherwise each sample gets a held-out loss to reach: the sample with the lowest loss a low one,
+    and so on, so that together they look like a draw of unseen data.
     """
 
     def judge(self, start: Start) -> Judge:
@@ -82,10 +83,12 @@ class Suppress:
     loss: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.remaining < 1:
+        if not (isinstance(self.remaining, Real) and 0 <= self.remaining < 1):
             raise UnlearnError(
                 f"remaining={self.remaining!r} is no share. Pass 0 or more, below 1."
             )
+        if not (self.loss is None or (isinstance(self.loss, Real) and math.isfinite(self.loss))):
+            raise UnlearnError(f"loss={self.loss!r} cannot be reached. Pass a finite number.")
 
     def judge(self, start: Start) -> Judge:
         if self.loss is None and start.forget.correct is not None:

@@ -39,6 +39,14 @@ class Check:
         return self.fault is None and self.standing.distance <= 0
 
 
+def require_finite(*losses: Tensor) -> None:
+    if not all(loss.isfinite().all() for loss in losses):
+        raise UnlearnError(
+            "The model's loss is not finite before the first step, so nothing can be measured. "
+            "Look for NaN in the weights and samples, and for samples without any label."
+        )
+
+
 class Monitor:
     """Holds the forget set and a sample of the held-out set (else of the retain set).
 
@@ -60,10 +68,10 @@ class Monitor:
         self._watched = list(source.read(limit)) if source else []
         self._guarded: Any = slice(None)
         watched = self.scorer.roughly(self._watched) if source else None
-        if not all(s.loss.isfinite().all() for s in (forget, watched) if s is not None):
-            raise UnlearnError(
-                "The model's loss is not finite before the first step, so nothing can be measured. "
-                "Look for NaN in the weights and samples, and for samples without any label."
+        require_finite(*(scores.loss for scores in (forget, watched) if scores is not None))
+        if source is None and max_utility_drop is not None:
+            context.outcome.notes.append(
+                "There was no held-out or retain data, so harm to the model was not measured."
             )
         self._spare_erased_classes(forget, watched)
         self._before = None if watched is None else watched[self._guarded]
@@ -84,9 +92,19 @@ class Monitor:
             forget, self.scorer.roughly(self._watched) if self._watched else None, step
         )
 
-    def pending_batches(self, check: Check) -> list[Any]:
+    @property
+    def can_glance(self) -> bool:
+        """Whether the forget set is so small that scoring it costs less than a step."""
+        by_sample = isinstance(self.goal, MatchUnseen | Suppress)
+        return by_sample and len(self.forget) == 1 and not self.scorer.is_slow
+
+    def glance(self) -> Standing:
+        """Where the forget set stands, if the watched samples are as they were last seen."""
+        return self._judge(self.scorer.score(self.forget), self._last_watched)
+
+    def pending_batches(self, standing: Standing) -> list[Any]:
         """The forget batches without the samples that have gone far enough."""
-        pending = check.standing.pending
+        pending = standing.pending
         if pending is None or not pending.any():
             return self.forget
         masks = pending.split([count_rows(batch) for batch in self.forget])
@@ -122,6 +140,7 @@ class Monitor:
         return max(known if math.isfinite(known) else 0.0, abs(loss)) or 1.0
 
     def _check(self, forget: Scores, watched: Scores | None, step: int) -> Check:
+        self._last_watched = watched
         guarded = None if watched is None else watched[self._guarded]
         metrics = forget.metrics("forget") | (guarded.metrics(self._name) if guarded else {})
         if not all(map(math.isfinite, metrics.values())):
@@ -145,10 +164,12 @@ class Monitor:
             drop = (became - was) / self.knowledge
         if drop <= self._allowed + 1e-9:
             return None
+        mend = "Allow more, keep more retain data, or use another method"
+        if isinstance(self.goal, Suppress) and not self.has_classes:
+            mend += f". If the {name} set has samples of the suppressed kind, take those out"
         return (
             f"the {name} {what} went from {was:.3g} to {became:.3g}, beyond "
-            f"max_utility_drop={self._allowed}. Allow more, keep more retain data, or use another "
-            "method"
+            f"max_utility_drop={self._allowed}. {mend}"
         )
 
     def _spare_erased_classes(self, forget: Scores, watched: Scores | None) -> None:

@@ -92,15 +92,21 @@ class Scorer:
 def _choose(context: Context, firsts: Sequence[Any]) -> ScoringTask:
     """The first reading of the model's outputs that agrees with the task's own loss."""
     if isinstance(context.task, ScoringTask):
-        return context.task
+        # A task whose score is slow, as when it generates text, may offer a quick twin.
+        return getattr(context.task, "quick", context.task)
     first = context.place(firsts[0])
     own = float(context.loss(first).mean())
+    chosen = Reading(context.task, "loss")
     for reading in _readings(context, firsts):
-        # A step that scales its inputs before forward would make every sample look forgotten.
         with suppress(UnlearnError):
-            if not float(context.call(reading.score, first).loss.mean()) > 2 * abs(own) + 0.05:
+            scores = context.call(reading.score, first)
+            # A step that scales its inputs before forward would make every sample look forgotten.
+            if not float(scores.loss.mean()) > 2 * abs(own) + 0.05:
                 return reading
-    return Reading(context.task, "loss")
+            # The task's loss may be on another scale, but so many hits are no accident.
+            hits = scores.performance if reading.kind == "classes" else torch.zeros(1)
+            chosen = reading if len(hits) >= 10 and hits.float().mean() >= 0.9 else chosen
+    return chosen
 
 
 def _readings(context: Context, firsts: Sequence[Any]) -> Iterator[Reading]:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_unlearn.functional.gradients import Vector, length, widened
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.goals import MatchUnseen, Suppress
+from lightning_unlearn.methods.driver.context import Context, Leg
+from lightning_unlearn.methods.driver.goals import MatchUnseen, Standing, Suppress
 from lightning_unlearn.methods.driver.monitor import Check, Monitor
 
 Direction = Callable[[Any, Any], Vector]
@@ -101,42 +101,59 @@ class Descent:
         self._weights = Weights(context.parameters)
         self._retain: Iterator[Any] | None = context.retain.endless() if uses_retain else None
         self._turn = 0
+        self._size: float | None = None
 
     def run(self, max_steps: int, fixed_size: float | None) -> Check:
         """Returns the check of the weights that it ends on."""
         context, monitor, weights = self._context, self._monitor, self._weights
         details = context.outcome.details
         good, good_weights = monitor.first, weights.copy()
-        size, ceiling, tried, kept, rollbacks = fixed_size, math.inf, 0, 0, 0
-        while tried < max_steps and not good.met:
-            batches, taken, fault = monitor.pending_batches(good), 0, None
-            while taken < self._steps_between_checks() and tried < max_steps and not fault:
-                direction = self._next_direction(batches)
-                tried, taken = tried + 1, taken + 1
-                if not math.isfinite(reach := length(direction)):
-                    fault = "the gradient was no longer finite"
-                elif reach:
-                    size = size or self._calibrated(direction)
-                    weights.set(weights.values, direction, -size)
-            check = Check(good.standing, {}, fault) if fault else monitor.check(kept + taken)
-            context.log(check.metrics | {"step_size": size or 0.0}, tried)
+        self._size, ceiling, kept, rollbacks = fixed_size, math.inf, 0, 0
+        while self._turn < max_steps and not good.met:
+            context.outcome.legs.append(leg := Leg())
+            fault = self._walk(leg, good.standing, max_steps)
+            step = kept + len(leg.sizes)
+            check = Check(good.standing, {}, fault) if fault else monitor.check(step)
             if check.fault:
                 details["guard"] = check.fault
-            if monitor.goal and not fixed_size and check.standing.distance <= 0:
-                check = self._shortened(good_weights, check, kept + taken)
+            passed = check.standing.distance <= 0 and (check.fault or check.standing.overshot)
+            if passed and monitor.goal and not fixed_size:
+                leg.kept, check = self._shortened(good_weights, check, step)
+            context.log(check.metrics | {"step_size": self._size or 0.0}, self._turn)
             if check.fault:
                 weights.set(good_weights)
-                rollbacks += 1
-                if fixed_size or not size or rollbacks > _MOST_ROLLBACKS:
-                    details.update(steps=kept, step_size=size, rollbacks=rollbacks)
-                    return Check(good.standing, good.metrics, check.fault)
-                size = ceiling = size / 2
+                leg.kept, rollbacks = 0.0, rollbacks + 1
+                if fixed_size or not self._size or rollbacks > _MOST_ROLLBACKS:
+                    good = Check(good.standing, good.metrics, check.fault)
+                    break
+                self._size = ceiling = self._size / 2
                 continue
-            if size and not (fixed_size or check.met):
-                size = min(size * self._growth(good, check, taken, max_steps), ceiling)
-            good, good_weights, kept = check, weights.copy(), kept + taken
-        details.update(steps=kept, step_size=size, rollbacks=rollbacks)
+            if self._size and not (fixed_size or check.met):
+                growth = self._growth(good, check, len(leg.sizes), max_steps)
+                self._size = min(self._size * growth, ceiling)
+            good, good_weights, kept = check, weights.copy(), step
+        details.update(steps=kept, step_size=self._size, rollbacks=rollbacks)
         return good
+
+    def _walk(self, leg: Leg, standing: Standing, max_steps: int) -> str | None:
+        """Take the steps up to the next check. Returns a fault that cut them short."""
+        monitor, weights = self._monitor, self._weights
+        batches = monitor.pending_batches(standing)
+        while len(leg.sizes) < self._steps_between_checks() and self._turn < max_steps:
+            direction = self._next_direction(batches)
+            leg.sizes.append(0.0)
+            if not math.isfinite(reach := length(direction)):
+                return "the gradient was no longer finite"
+            if not reach:
+                continue
+            leg.sizes[-1] = self._size = self._size or self._calibrated(direction)
+            weights.set(weights.values, direction, -self._size)
+            # Each step pushes every sample of a small set, and would push some too far.
+            if monitor.can_glance:
+                if (standing := monitor.glance()).distance <= 0:
+                    break
+                batches = monitor.pending_batches(standing)
+        return None
 
     def _next_direction(self, batches: list[Any]) -> Vector:
         forget = self._context.place(batches[self._turn % len(batches)])
@@ -181,11 +198,9 @@ class Descent:
         pace = gained / steps * min(_PLANNED_STEPS, max_steps / 2)
         return 1.5 if pace < 0.5 else 0.7 if pace > 2 else 1.0
 
-    def _shortened(self, good_weights: Vector, check: Check, step: int) -> Check:
-        """If the last steps went past the goal, take only a part of them."""
-        if not (check.fault or check.standing.overshot):
-            return check
+    def _shortened(self, good_weights: Vector, check: Check, step: int) -> tuple[float, Check]:
+        """The last steps went past the goal, so keep only a share of them."""
         weights = self._weights
         change = {name: value - good_weights[name] for name, value in weights.values.items()}
         move = lambda share: weights.set(good_weights, change, share)  # noqa: E731
-        return along(self._monitor, move, 0.0, 1.0, check, step)[1]
+        return along(self._monitor, move, 0.0, 1.0, check, step)

@@ -1,0 +1,154 @@
+"""When a method stops, and what happens when it cannot reach its goal."""
+
+import csv
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_unlearn import Store, weights_hash
+from lightning_unlearn.methods import (
+    SSD,
+    Context,
+    GradientAscent,
+    LossMethod,
+    NegGradPlus,
+    OrthoGrad,
+    resolve_method,
+)
+from lightning_unlearn.training.tasks import ModuleTask
+from tests.methods.cases import (
+    CLASS_ZERO,
+    FORGET,
+    ROWS,
+    TRAINED,
+    Later,
+    accuracy,
+    held_out,
+    kept,
+    losses,
+    rows,
+)
+
+UNSEEN = range(TRAINED, ROWS)
+
+
+def context(model, forget=FORGET, **options):
+    return Context(model, rows(forget), rows(kept(forget)), held_out(), **options)
+
+
+@pytest.mark.parametrize("name", ["orthograd", "gradient_ascent", "neggrad_plus", "influence"])
+def test_by_default_the_forget_set_ends_like_held_out_data(name, trained):
+    unseen = accuracy(trained, UNSEEN)
+    assert accuracy(trained, FORGET) == 1 > unseen + 0.2
+    assert resolve_method(name).run(context(trained)).met
+    assert unseen - 0.08 <= accuracy(trained, FORGET) <= unseen + 0.03
+    assert accuracy(trained, UNSEEN) >= unseen - 0.0501
+
+
+@pytest.mark.parametrize("name", ["orthograd", "neggrad_plus"])
+@pytest.mark.parametrize("forget", [[7], [1, 2, 3], range(20)], ids=len)
+def test_a_few_samples_get_the_losses_of_unseen_ones(name, forget, trained):
+    unseen, before = losses(trained, UNSEEN), losses(trained, forget)
+    assert resolve_method(name).run(context(trained, forget)).met
+    after = losses(trained, forget)
+    share_lower = float((unseen[:, None] < after).float().mean())
+    assert after.mean() > before.mean() and 0.4 < share_lower < 0.8
+    assert after.max() < unseen.max()
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_the_step_size_fits_any_scale_of_loss(scale, trained):
+    class Scaled(ModuleTask):
+        def loss(self, model, batch):
+            return scale * super().loss(model, batch)
+
+    assert OrthoGrad(goal="suppress").run(context(trained, CLASS_ZERO, task=Scaled())).met
+    assert accuracy(trained, CLASS_ZERO) < 0.02 and accuracy(trained, kept(CLASS_ZERO)) > 0.9
+
+
+def test_a_goal_that_is_met_at_the_start_takes_no_step(later, trained):
+    result = later.unlearn(method=OrthoGrad(goal=lambda model, metrics: True))
+    assert (result.status, result.details["steps"]) == ("done", 0)
+    assert "no step was taken" in str(result)
+    assert later.published() == result.weights_after == weights_hash(trained)
+
+
+def test_a_function_decides_when_to_stop(trained):
+    seen = []
+
+    def goal(model, metrics):
+        assert model is trained
+        seen.append(metrics)
+        return metrics["forget_loss"] > 0.3
+
+    assert OrthoGrad(goal=goal).run(context(trained)).met
+    assert seen[0]["step"] == 0 < seen[-1]["step"] and "held_out_accuracy" in seen[0]
+    assert seen[-2]["forget_loss"] <= 0.3 < losses(trained, FORGET).mean() < 0.6
+
+
+@dataclass
+class Overflowing(LossMethod):
+    def loss(self, context, forget, retain):
+        return context.loss(forget) * math.inf
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [
+        (OrthoGrad(max_steps=1), "not met in 1 step. Allow more steps"),
+        (SSD(alpha=1e9), "no way to change the weights"),
+        (SSD(dampening=3), "not met at any strength"),
+        (GradientAscent(step_size=30), "held-out accuracy went from"),
+        (Overflowing(), "no longer finite"),
+    ],
+    ids=["steps", "no effect", "strength", "utility", "finiteness"],
+)
+def test_a_miss_publishes_nothing_and_leaves_the_request_open(method, cause, later, trained):
+    result = later.unlearn(method=method)
+    assert result.status == "target_missed" and cause in " ".join(result.notes)
+    assert later.published() == weights_hash(result.model) == weights_hash(trained)
+    assert result.weights_after == result.weights_before and "after" not in result.metrics
+    store = Store(later.store)
+    assert [request.status for request in store.requests()] == ["open"]
+    assert {exposure.verdict for exposure in store.trace(FORGET)} == {"trained"}
+
+
+def test_another_method_finishes_a_missed_request(later):
+    assert later.unlearn(method=OrthoGrad(max_steps=1)).status == "target_missed"
+    assert later.unlearn(method="orthograd").status == "done"
+    assert [request.status for request in Store(later.store).requests()] == ["done"]
+
+
+def test_without_a_goal_a_method_is_plain_descent_on_its_loss(trained):
+    forget, retain = (next(iter(rows(part))) for part in (range(50), range(50, 100)))
+    loss = 0.75 * losses.__wrapped__(trained, range(50, 100)).mean()
+    loss = loss - 0.25 * losses.__wrapped__(trained, range(50)).mean()
+    slopes = torch.autograd.grad(loss, list(trained.parameters()))
+    expected = [p.detach() - 0.1 * g for p, g in zip(trained.parameters(), slopes, strict=True)]
+    method = NegGradPlus(0.75, goal=None, max_steps=1, step_size=0.1, optimizer="sgd")
+    outcome = method.run(Context(trained, [forget], [retain]))
+    assert outcome.met and "nothing shows that the model forgot" in outcome.notes[-1]
+    torch.testing.assert_close(list(trained.parameters()), expected)
+
+
+def test_it_says_when_nothing_guards_utility(trained):
+    outcome = GradientAscent(goal="suppress").run(Context(trained, rows(CLASS_ZERO)))
+    assert outcome.met and "harm to the model was not measured" in outcome.notes[0]
+
+
+def test_it_says_when_a_whole_class_is_only_made_to_look_unseen(trained):
+    outcome = OrthoGrad().run(context(trained, CLASS_ZERO))
+    assert "use goal='suppress'" in outcome.notes[0] and accuracy(trained, CLASS_ZERO) > 0.25
+
+
+def test_progress_is_shown_and_logged(later, capsys):
+    logger = CSVLogger("logs")
+    result = Later(later.store, logger=logger, enable_progress_bar=True).unlearn(method="orthograd")
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        logged = [float(row["unlearn/forget_accuracy"]) for row in csv.DictReader(file)]
+    assert logged[0] == 1 and logged[-1] == result.metrics["after"]["forget_accuracy"]
+    assert "orthograd: " in capsys.readouterr().err
