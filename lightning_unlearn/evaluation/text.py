@@ -1,0 +1,104 @@
+"""Metrics of memorised text and of transcripts, from numbers and strings alone."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics.functional.text import word_error_rate as _rate
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.membership import auc
+
+__all__ = ["extraction_strength", "min_k", "privleak", "word_error_rate"]
+
+
+def min_k(log_probs: Tensor, mask: Tensor, share: float = 0.4) -> Tensor:
+    """Min-K% (Shi et al., arXiv 2310.16789): each row's mean loss on its least likely tokens.
+
+    Both tensors are (rows, positions). A low value means "was trained on".
+    """
+    if not 0 < share <= 1:
+        raise UnlearnError(f"share={share!r} is no share of the tokens. Pass above 0, up to 1.")
+    counts = (mask.sum(1) * share + 1e-4).floor().clamp(min=1)
+    lowest = log_probs.masked_fill(~mask, torch.inf).sort(1).values
+    taken = torch.arange(mask.shape[1], device=mask.device) < counts[:, None]
+    return -lowest.where(taken, 0).sum(1) / counts
+
+
+def privleak(forget: Any, holdout: Any, retrained_forget: Any, retrained_holdout: Any) -> float:
+    """PrivLeak (Shi et al., arXiv 2407.06460), from two models' Min-K% values on two sets.
+
+    0 is the retrained model. Below 0 the forget set still looks like training data, down to -100;
+    above 0 it stands out by being too unlikely.
+    """
+    own = auc(numbers("holdout", holdout), numbers("forget", forget))
+    reference = auc(
+        numbers("retrained_holdout", retrained_holdout),
+        numbers("retrained_forget", retrained_forget),
+    )
+    if reference == 1:
+        raise UnlearnError(
+            "The retrained model tells the forget set from the holdout set perfectly, so PrivLeak "
+            "has no scale. Check that it never saw the forget set, and that the sets are alike."
+        )
+    return 100 * (reference - own) / (1 - reference)
+
+
+def extraction_strength(greedy: Tensor, mask: Tensor) -> Tensor:
+    """The share of each answer, from its end, that greedy decoding completes from the rest.
+
+    ``greedy`` says where the true token was the likeliest one. Both are (rows, positions).
+    """
+    misses_from_here = (mask & ~greedy).flip(1).cumsum(1).flip(1)
+    return (mask & (misses_from_here == 0)).sum(1) / mask.sum(1)
+
+
+def word_error_rate(heard: str | Sequence[str], said: str | Sequence[str]) -> float:
+    """Word edits over the words in ``said``, ignoring case and punctuation. It can exceed 1."""
+    errors, words = word_errors(heard, said)
+    if not sum(words):
+        raise UnlearnError("The true transcripts hold no word. Pass at least one that does.")
+    return sum(errors) / sum(words)
+
+
+def word_errors(
+    heard: str | Sequence[str], said: str | Sequence[str]
+) -> tuple[list[int], list[int]]:
+    """For each pair, the word edits between them and the words that were said."""
+    pairs = [(_words(one), _words(other)) for one, other in paired(heard, said)]
+    errors = [
+        round(float(_rate(" ".join(output), " ".join(truth))) * len(truth)) if truth else len(output)
+        for output, truth in pairs
+    ]
+    return errors, [len(truth) for _, truth in pairs]
+
+
+def _words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+    kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in text)
+    return [word.strip("'") for word in "".join(kept).split() if word.strip("'")]
+
+
+def paired(outputs: str | Sequence[str], truths: str | Sequence[str]) -> list[tuple[str, str]]:
+    outputs, truths = ([t] if isinstance(t, str) else list(t) for t in (outputs, truths))
+    if len(outputs) != len(truths) or not truths:
+        raise UnlearnError(
+            f"Got {len(outputs)} outputs for {len(truths)} true texts. Pass one for each."
+        )
+    return list(zip(outputs, truths, strict=True))
+
+
+def numbers(name: str, values: Any, dimensions: int = 1) -> np.ndarray:
+    """``values`` in float64, unless they are empty, ragged or not numbers."""
+    values = values.detach().cpu().double() if isinstance(values, Tensor) else values
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if array.ndim != dimensions or not array.size or np.isnan(array).any():
+        shape = "a value a sample" if dimensions == 1 else "equally many values for each sample"
+        raise UnlearnError(f"{name} is empty, misshapen or holds NaN. Pass {shape}.")
+    return array

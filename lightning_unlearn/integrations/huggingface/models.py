@@ -1,0 +1,84 @@
+"""Finding the Hugging Face model inside a module, an ensemble or a PEFT wrapper."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from lightning_unlearn.errors import UnlearnError, require, some
+from lightning_unlearn.sisa.binding import bound_ensemble
+from lightning_unlearn.sisa.ensemble import ShardEnsemble
+
+
+def library(name: str) -> ModuleType:
+    return require(name, extra="hf", purpose="The Hugging Face integration")
+
+
+def ensemble_in(module: Any) -> ShardEnsemble | None:
+    return module if isinstance(module, ShardEnsemble) else bound_ensemble(module)
+
+
+def members_of(module: Any) -> list[Any]:
+    """The modules that answer for this one: its ensemble's members, or itself."""
+    ensemble = ensemble_in(module)
+    return [module] if ensemble is None else list(ensemble.members)
+
+
+def model_in(module: Any) -> Any:
+    """The one transformers or PEFT model in ``module``; of an ensemble, the first member's."""
+    found = dict(_outermost(members_of(module)[0], "")) if isinstance(module, nn.Module) else {}
+    if len(found) > 1:
+        # A teacher or a reference model beside the trained one is frozen.
+        trained = {n: m for n, m in found.items() if any(p.requires_grad for p in m.parameters())}
+        found = trained or found
+    if len(found) != 1:
+        holds = f"several, {some(found)}" if found else "none"
+        raise UnlearnError(
+            f"Expected one Hugging Face model, and this {type(module).__name__} holds {holds}. "
+            "Pass the model itself, or a module with exactly one that is not frozen."
+        )
+    return next(iter(found.values()))
+
+
+def is_peft(model: Any) -> bool:
+    return isinstance(model, library("peft").PeftModel)
+
+
+def without_peft(model: Any) -> Any:
+    """The transformers model beneath a PEFT wrapper. Its layers keep their adapters."""
+    return model.get_base_model() if is_peft(model) else model
+
+
+def inputs_for(model: Any, batch: Any) -> dict[str, Any]:
+    """The fields that the model's ``forward`` names, less the labels. Ids and text stay out."""
+    kind = type(without_peft(model))
+    if not isinstance(batch, Mapping):
+        raise UnlearnError(
+            f"A batch is a {type(batch).__name__}, and {kind.__name__} takes named inputs. "
+            "Collate into a dict, as the task's loader() does."
+        )
+    inputs = {name: batch[name] for name in batch if name in _arguments(kind) and name != "labels"}
+    main = without_peft(model).main_input_name
+    if not inputs.keys() & {main, "inputs_embeds"}:
+        raise UnlearnError(
+            f"A batch lacks {main!r}, which {kind.__name__} needs; it has {some(list(batch), 8)}. "
+            "Build the loader with the task's loader(), or encode the rows first."
+        )
+    return inputs | ({"use_cache": False} if "use_cache" in _arguments(kind) else {})
+
+
+@cache
+def _arguments(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def _outermost(module: nn.Module, path: str) -> Iterator[tuple[str, Any]]:
+    module = getattr(module, "stands_for", module)
+    if isinstance(module, library("transformers").PreTrainedModel) or is_peft(module):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost(child, f"{path}.{name}".lstrip("."))
