@@ -1,0 +1,234 @@
+"""A federation whose clients are loaders in one process."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal
+
+from torch import nn
+from torch.utils.data import Dataset
+
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.arguments import positive, whole
+from lightning_unlearn.federated.erasing import erase, refuse_unknown
+from lightning_unlearn.federated.fitting import Fit
+from lightning_unlearn.federated.history import History
+from lightning_unlearn.federated.local import LocalClients, LocalTraining
+from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.retraining import Replay
+from lightning_unlearn.federated.rounds import Order, Round, derived_seed
+from lightning_unlearn.federated.work import Site
+from lightning_unlearn.functional.weights import State
+from lightning_unlearn.methods import Retrain
+from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.store import Erased, Model, Store
+from lightning_unlearn.store.ids import canonical_id, distinct_ids
+from lightning_unlearn.store.store import store_path
+from lightning_unlearn.training.copies import require_copyable
+from lightning_unlearn.training.findings import Findings
+from lightning_unlearn.training.inheritance import Heritage
+from lightning_unlearn.training.settings import describe_environment, warn_changed
+from lightning_unlearn.training.starting_state import describe_module, warn_of_statistics
+from lightning_unlearn.training.stored_weights import (
+    Start,
+    check_architecture,
+    copied,
+    put_weights,
+    state_of,
+)
+
+OnRound = Callable[[Round, Any], object]
+
+
+class Federation:
+    """FedAvg over a LightningModule, with a record of who took part in which round.
+
+    Args:
+        model: The module. It is never trained itself: clients train copies, and it is given the
+            global weights.
+        clients: A loader for each client, by name. It is read again at each call, as
+            ``federation.clients``, so clients can join and go.
+        store: The store's folder.
+        name: The model's name in the store.
+        local_epochs: Passes that a client makes over its loader in a round, with a new optimiser.
+        participation: Each client's chance to be chosen for a round.
+        seed: With the round and the client's name, it decides that choice and all that is random
+            in the client's training.
+        trainer_options: Arguments for the clients' Trainers, such as ``precision``.
+        model_factory: Builds the module anew, where it cannot be copied.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        clients: Mapping[Any, Any],
+        store: str | os.PathLike[str] | Store = "unlearn",
+        *,
+        name: str = "model",
+        local_epochs: int = 1,
+        participation: float = 1.0,
+        seed: int = 0,
+        trainer_options: Mapping[str, Any] | None = None,
+        model_factory: Callable[[], Any] | None = None,
+    ) -> None:
+        self.model, self.clients, self.name = model, _named(clients), name
+        self._path, self._options, self._factory = store_path(store), trainer_options, model_factory
+        self._order = partial(
+            Order,
+            seed=whole("seed", seed, least=0),
+            epochs=whole("local_epochs", local_epochs, least=1),
+            participation=positive("participation", participation, most=1),
+        )
+        self._environment = describe_environment(
+            LocalTraining(lambda: model, trainer_options).trainer(model)
+        )
+        model.configure_model()  # type: ignore[operator]
+        if lazy := [key for key, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+            raise UnlearnError(
+                f"The parameters {some(lazy)} have no values yet, so clients would not share a "
+                "start. Pass one batch through the module first."
+            )
+        if model_factory is None:
+            require_copyable(model)
+
+    def fit(self, rounds: int, *, on_round: OnRound | None = None) -> list[Round]:
+        """Train for ``rounds`` more rounds, and return them.
+
+        After an interruption, the same call does those that are left. It goes on from the store's
+        model if the module has its weights; otherwise the module's weights start a new fit.
+
+        Args:
+            on_round: Called with each ``Round`` and the module, once the round is stored.
+        """
+        history = History(Store(self._path, create=True))
+        fit = Fit(history, self.name, copied(state_of(self.model)), rounds)
+        clients = self._local(history.store, fit.model)
+        recipe = {"eval": clients.described["eval"], "environment": self._environment}
+        played = []
+        for each in fit.run(clients, self._order, recipe):
+            put_weights(self.model, fit.state)
+            played.append(each)
+            if on_round:
+                on_round(each, self.model)
+        put_weights(self.model, fit.state)
+        return played
+
+    def unlearn(
+        self,
+        clients: Any,
+        method: str | Retrain | FederatedMethod | None = None,
+        *,
+        unknown: Literal["raise", "record"] = "raise",
+        dry_run: bool = False,
+        purge: bool = False,
+        waive: Collection[str] = (),
+        on_round: OnRound | None = None,
+    ) -> UnlearnResult:
+        """Remove clients from the store's model, and refuse them in later rounds.
+
+        The rounds use the recorded seed, epochs and participation.
+
+        Args:
+            clients: Names; one bare name will do. Their loaders are not needed.
+            method: By default ``"retrain"``, which is exact. ``"fedmemprune"``, ``"finetune"`` and
+                ``"projected_ascent"``, or instances of their classes, are approximate.
+            unknown: ``"record"`` goes on past names that the store never saw, and bars them.
+            dry_run: Show the cost, and change nothing.
+            purge: Delete the user's own tainted files that the store knows of.
+            waive: Checks to overrule: ``"settings"``, or ``"rows"`` for absent clients.
+            on_round: Called with each ``Round`` and a copy of the module with its weights.
+        """
+        history = History(Store(self._path))
+        local = self._local(history.store, history.require(self.name))
+
+        def check(model: Model, findings: Findings) -> None:
+            check_architecture(self.model, Start.of(history.store, model).state, model.label)
+            if model.recipe.get("environment") and not isinstance(method, FederatedMethod):
+                warn_changed(model.recipe["environment"], self._environment, findings)
+            if not (isinstance(method, Retrain) and method.start == "given"):
+                warn_of_statistics(self.model, findings)
+
+        def tell(each: Round, state: State) -> None:
+            if on_round:
+                on_round(each, _with_weights(local, state))
+
+        given = copied(state_of(self.model))
+        site = Site(history, self.name, local, local.new_module, given, check, tell)
+        result, state = erase(
+            site, clients, method, unknown=unknown, dry_run=dry_run, purge=purge, waive=waive
+        )
+        if state is not None:
+            check_architecture(self.model, state, self.name)
+            put_weights(self.model, state)
+            result.model = self.model
+        return result
+
+    def rounds(self) -> list[Round]:
+        """The rounds behind the model. A client that is not in ``clients`` shows as a hash."""
+        history = History(Store(self._path))
+        return history.rounds(history.require(self.name), _named(self.clients))
+
+    def retrained(self, without: Any = (), *, seed: int | None = None) -> nn.Module:
+        """A new module from all recorded rounds, less the erased clients and ``without``.
+
+        Nothing is written. With the recorded seed it checks an exact result, bit for bit; with a
+        ``seed`` of its own it is a reference for ``evaluate_federation``.
+        """
+        history = History(Store(self._path))
+        store, model, findings = history.store, history.require(self.name), Findings()
+        names = distinct_ids(without, "without")
+        refuse_unknown(history, names)
+        tokens = store.registry.tokens("sample", []), store.registry.tokens("subject", names)
+        erased = Erased.combined([store.erasures.all(), store.erasures.of_tokens(*tokens)])
+        local, state = (
+            self._local(store, model),
+            Heritage(store, model, erased, findings).start.state,
+        )
+        check_architecture(self.model, state, model.label)
+        replay = Replay.of(history, local, history.fitted(model), erased)
+        replay.check(findings)
+        findings.settle()
+        own = None if seed is None else derived_seed("reference", whole("seed", seed, least=0))
+        for outcome in replay.play(state, findings, own):
+            state = outcome.state
+        findings.settle()
+        return _with_weights(local, state)
+
+    def _local(self, store: Store, record: Model | None) -> LocalClients:
+        described = describe_module(store, self.model)
+        if record and "eval" in record.recipe:
+            described["eval"] = record.recipe["eval"]
+        elif not self.model.training:
+            # A module that was loaded or scored last is not meant to train in that mode.
+            described["eval"] = []
+        loaders = _named(self.clients)
+        return LocalClients(loaders, self.model, self._factory, self._options, described)
+
+
+def _with_weights(local: LocalClients, state: State) -> nn.Module:
+    module: nn.Module = local.new_module()
+    put_weights(module, state)
+    return module.eval()
+
+
+def _named(clients: Any) -> dict[str, Any]:
+    if not isinstance(clients, Mapping):
+        raise UnlearnError(
+            f"clients is a {type(clients).__name__}. Give each loader a name that stays when "
+            "others leave, as in {'a': loader_a, 'b': loader_b}."
+        )
+    named = {canonical_id(name, "clients"): loader for name, loader in clients.items()}
+    if len(named) < len(clients):
+        raise UnlearnError(
+            f"Two of the clients {some(clients)} have one name, since names compare as text. "
+            "Rename one."
+        )
+    for name, loader in named.items():
+        if isinstance(loader, Iterator | Dataset | str | Mapping) or not isinstance(
+            loader, Iterable
+        ):
+            raise UnlearnError(
+                f"Client {name!r} has a {type(loader).__name__}, not batches that can be read in "
+                "every round. Wrap its dataset in a DataLoader."
+            )
+    return named

@@ -1,0 +1,223 @@
+"""A client's own work: training a copy of the module on its loader, with a real Trainer."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.averaging import Dropout
+from lightning_unlearn.federated.rounds import Ascent, Order, Update
+from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.weights import State
+from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.training.children import _quiet as quiet
+from lightning_unlearn.training.copies import built_by, copy_of
+from lightning_unlearn.training.loaders import altered, batch_size_of, is_stream, offered_indices
+from lightning_unlearn.training.packages import PACKAGES, Callback, classes, require_one_process
+from lightning_unlearn.training.placement import Placement
+from lightning_unlearn.training.pristine import OwnCallback
+from lightning_unlearn.training.randomness import (
+    isolated,
+    owned_generators,
+    seed_generators,
+    seed_globals,
+)
+from lightning_unlearn.training.starting_state import set_modes
+from lightning_unlearn.training.stored_weights import copied, put_weights, state_of
+from lightning_unlearn.training.tasks import ModuleTask
+
+# A client's checkpoints would be unrecorded copies of the model, and there is no validation.
+_FIXED = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "limit_val_batches": 0,
+    "num_sanity_val_steps": 0,
+}
+_LEFT_OUT = (OwnCallback, *classes("callbacks.Checkpoint", "callbacks.EarlyStopping"))
+_ASCENT_MOMENTUM, _ASCENT_CLIP = 0.9, 5.0
+
+
+class LocalTraining:
+    """Each piece of work gets a new module and Trainer, so nothing passes between clients.
+
+    Args:
+        build: Gives a module that this class may change.
+        options: Arguments for the ``Trainer``.
+    """
+
+    def __init__(self, build: Callable[[], Any], options: Mapping[str, Any] | None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise UnlearnError(
+                f"trainer_options is a {type(options).__name__}. Give the Trainer's arguments as "
+                "a dict, such as {'gradient_clip_val': 1.0}."
+            )
+        self._build, self.options = build, dict(options or {})
+        if taken := sorted(self.options.keys() & {*_FIXED, "max_epochs"}):
+            raise UnlearnError(
+                f"trainer_options sets {some(taken)}, which the federation decides. Leave that "
+                "out; local_epochs= sets the epochs, and on_round= can log and validate."
+            )
+
+    def trainer(self, module: Any, epochs: int = 1, *own: Any) -> Any:
+        package = next((p for p in PACKAGES if isinstance(module, p.LightningModule)), None)
+        if package is None:
+            raise UnlearnError(
+                f"The model is a {type(module).__name__}. Pass a LightningModule, with its "
+                "training_step and configure_optimizers."
+            )
+        options = {"devices": 1, **copy.deepcopy(self.options), **_FIXED, "max_epochs": epochs}
+        options["callbacks"] = [*own, *_kept(options.get("callbacks"))]
+        try:
+            with quiet():
+                trainer = package.Trainer(**options)
+        except Exception as error:
+            raise UnlearnError(f"trainer_options do not make a Trainer: {error}") from error
+        require_one_process(trainer)
+        return trainer
+
+    def train(self, loader: Any, state: State, epochs: int, seed: int) -> Update:
+        counter = _Counter(is_stream(loader))
+        with self._seeded(loader, state, seed) as (module, own_loader), quiet():
+            configured = _kept(module.configure_callbacks())
+            module.configure_callbacks = lambda: configured
+            self.trainer(module, epochs, counter).fit(module, own_loader)
+        if not counter.batches:
+            raise UnlearnError("its loader yields no batch; check its length against drop_last")
+        return Update(copied(state_of(module)), rows_of(loader) or counter.rows)
+
+    def ascend(self, loader: Any, state: State, ascent: Ascent) -> Update:
+        """Climb the loss within a ball around ``state``, until a batch reaches ``max_loss``."""
+        with self._seeded(loader, state, ascent.seed) as (module, own_loader):
+            placement, task, rows = Placement(self.trainer(module), module), ModuleTask(), 0
+            with placement.active(), torch.enable_grad():
+                weights = [weight for weight in module.parameters() if weight.requires_grad]
+                centre = [weight.detach().clone() for weight in weights]
+                optimizer = torch.optim.SGD(weights, ascent.lr, _ASCENT_MOMENTUM, maximize=True)
+                for batch in (batch for _ in range(ascent.epochs) for batch in own_loader):
+                    rows += count_rows(batch)
+                    with placement.precision():
+                        loss = task.loss(module, placement.place(batch))
+                    if not loss < ascent.max_loss:
+                        break
+                    optimizer.zero_grad()
+                    loss.backward()
+                    nn.utils.clip_grad_norm_(weights, _ASCENT_CLIP)
+                    optimizer.step()
+                    _project(weights, centre, ascent.radius)
+        # Running statistics would learn the very data that is to go.
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        climbed = {name: value for name, value in state_of(module).items() if name not in buffers}
+        return Update(state | copied(climbed), rows)
+
+    @contextmanager
+    def _seeded(self, loader: Any, state: State, seed: int) -> Iterator[tuple[Any, Any]]:
+        with isolated(loader):
+            module = self._build()
+            put_weights(module, state)
+            seed_globals(seed)
+            seed_generators(owned_generators(loader), seed)
+            # A copy has no persistent workers left over from an earlier round.
+            yield module, altered(loader) if isinstance(loader, DataLoader) else loader
+
+
+class LocalClients:
+    """Clients that are loaders in this process."""
+
+    def __init__(
+        self,
+        loaders: Mapping[str, Any],
+        model: nn.Module,
+        factory: Callable[[], Any] | None,
+        options: Mapping[str, Any] | None,
+        described: Mapping[str, Any],
+    ) -> None:
+        """``described`` is what ``describe_module`` gives, with the modes to train in."""
+        self._loaders, self._model, self._factory = loaders, model, factory
+        self.described = described
+        self.training = LocalTraining(self.new_module, options)
+
+    def new_module(self) -> Any:
+        with isolated():
+            module = built_by(self._factory, self._model) if self._factory else copy_of(self._model)
+        set_modes(module, self.described)
+        return module
+
+    def present(self, enough: Callable[[list[str]], bool] | None = None) -> list[str]:
+        return list(self._loaders)
+
+    def rows(self, name: str) -> int | None:
+        return rows_of(self._loaders[name])
+
+    def setup(self, name: str) -> dict[str, Any]:
+        loader = self._loaders[name]
+        batching = {
+            "batch_size": batch_size_of(loader),
+            "drop_last": getattr(loader, "drop_last", None),
+        }
+        return self._shared_setup | batching
+
+    def train(
+        self, order: Order, names: list[str], state: State
+    ) -> Iterator[tuple[str, Update | Dropout]]:
+        for name in names:
+            arguments = (self._loaders[name], state, order.epochs, order.seed_of(name))
+            yield name, _answer(self.training.train, *arguments)
+
+    def can_ascend(self, name: str) -> bool:
+        return name in self._loaders
+
+    def ascend(self, name: str, state: State, ascent: Ascent) -> Update | Dropout:
+        return _answer(self.training.ascend, self._loaders[name], state, ascent)
+
+    @cached_property
+    def _shared_setup(self) -> dict[str, Any]:
+        options = {k: v for k, v in self.training.options.items() if k != "default_root_dir"}
+        frozen = {"frozen parameters": self.described["frozen"]}
+        return {**plain(options), **self.described["constants"], **frozen}
+
+
+def rows_of(loader: Any) -> int | None:
+    return None if is_stream(loader) else len(offered_indices(loader))
+
+
+def _answer(work: Callable[..., Update], *arguments: Any) -> Update | Dropout:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        dropout = Dropout(f"{type(error).__name__}: {error}")
+        dropout.__cause__ = error
+        return dropout
+
+
+def _kept(callbacks: Any) -> list[Any]:
+    listed = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+    return [c for c in listed if c is not None and not isinstance(c, _LEFT_OUT)]
+
+
+@torch.no_grad()
+def _project(weights: list[Any], centre: list[Tensor], radius: float) -> None:
+    pairs = list(zip(weights, centre, strict=True))
+    distance = float(nn.utils.get_total_norm([weight - middle for weight, middle in pairs]))
+    for weight, middle in pairs if distance > radius else ():
+        weight.lerp_(middle, 1 - radius / distance)
+
+
+class _Counter(Callback):
+    """A stream has no length, so its weight in the mean is the rows of its first epoch."""
+
+    def __init__(self, counts_rows: bool) -> None:
+        self._counts_rows = counts_rows
+        self.batches = self.rows = 0
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        self.batches += 1
+        if self._counts_rows and not trainer.current_epoch:
+            self.rows += count_rows(batch)
