@@ -12,7 +12,7 @@ from lightning_unlearn.cli.output import BAD_INPUT, print_error
 from lightning_unlearn.errors import UnlearnError
 
 # Each module has a typer.Typer called `app`, and imports torch only inside its commands.
-_MODULES = ("status", "trace", "verify", "report", "manage", "yolo")
+_MODULES = ("status", "trace", "verify", "report", "manage", "yolo", "mpu")
 
 
 class _Commands(TyperGroup):
