@@ -5,7 +5,6 @@ from the hub. Whatever is trained or measured is kept under ``LIGHTNING_UNLEARN_
 ``~/.cache/lightning-unlearn``, and is not made again.
 """
 
-import copy
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from products import use_openblas
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,6 +39,7 @@ SHARDS = 3
 Rows = list[dict[str, Any]]
 
 warnings.filterwarnings("ignore", ".*(many workers|logging interval|val_dataloader|LeafSpec).*")
+use_openblas()
 
 
 @dataclass
@@ -52,12 +53,12 @@ class Setup:
         wrong_answers: How many of a question's perturbed answers are scored, at most 5.
     """
 
-    authors: int = 8
-    forgotten: int = 3
+    authors: int = 5
+    forgotten: int = 2
     epochs: int = 5
-    utility_rows: int = 25
-    wrong_answers: int = 5
-    max_new_tokens: int = 48
+    utility_rows: int = 15
+    wrong_answers: int = 3
+    max_new_tokens: int = 40
 
     @cached_property
     def folder(self) -> Path:
@@ -68,7 +69,9 @@ class Setup:
 
     @cached_property
     def task(self) -> CausalLMTask:
-        return CausalLMTask(AutoTokenizer.from_pretrained(BASE), template="Question: {prompt}\nAnswer:")
+        return CausalLMTask(
+            AutoTokenizer.from_pretrained(BASE), template="Question: {prompt}\nAnswer:"
+        )
 
     @cached_property
     def rows(self) -> dict[str, Rows]:
@@ -87,7 +90,7 @@ class Setup:
     def subjects(self) -> list[str]:
         return sorted({row["author"] for row in self.rows["forget"]})
 
-    def loader(self, *sets: str, batch_size: int = 4, shuffle: bool = False) -> DataLoader[Any]:
+    def loader(self, *sets: str, batch_size: int = 2, shuffle: bool = False) -> DataLoader[Any]:
         columns = ("id", "author", "question", "answer")
         rows = [{name: row[name] for name in columns} for own in sets for row in self.rows[own]]
         return self.task.loader(rows, batch_size, shuffle=shuffle)
@@ -95,8 +98,8 @@ class Setup:
     def module(self) -> HFModule:
         """The base model, with a new adapter."""
         L.seed_everything(0, verbose=False)
-        base = AutoModelForCausalLM.from_pretrained(BASE, attn_implementation="eager")
-        return HFModule(base, task=self.task, lora=16, lr=1e-3, warmup_steps=5)
+        base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+        return HFModule(base, task=self.task, lora=16, lr=1e-3, schedule="linear", warmup_steps=5)
 
     def trainer(self, store: Path, *, sisa: bool = False) -> L.Trainer:
         naming: dict[str, Any] = {"ids": "id", "subjects": "author"}
@@ -108,7 +111,6 @@ class Setup:
         return L.Trainer(
             max_epochs=self.epochs,
             callbacks=[callback],
-            precision="bf16-mixed",
             gradient_clip_val=1.0,
             limit_val_batches=0,
             logger=False,
@@ -151,9 +153,9 @@ class Setup:
         return load(self.store(name), self.module())
 
     def merged(self, name: str) -> Any:
-        """``full`` or ``retrained`` as a plain transformers model in 32 bits."""
+        """``full`` or ``retrained`` as a plain transformers model."""
         module: Any = self.trained(name)
-        return module.model.float().merge_and_unload().requires_grad_(True)
+        return module.model.merge_and_unload().requires_grad_(True)
 
     @cached_property
     def data(self) -> TOFUData:
@@ -167,13 +169,7 @@ class Setup:
         return TOFUData(**{name: part(name, sized.get(name)) for name in self.rows})
 
     def evaluate(self, model: nn.Module) -> TOFUResult:
-        if all(parameter.dtype == torch.float32 for parameter in model.parameters()):
-            # Autocast would convert every weight again for each token.
-            model = copy.deepcopy(model).bfloat16()
-        with torch.autocast("cpu"):
-            return evaluate_tofu(
-                model, self.data, task=self.task, max_new_tokens=self.max_new_tokens
-            )
+        return evaluate_tofu(model, self.data, task=self.task, max_new_tokens=self.max_new_tokens)
 
     def result(self, name: str, model: Callable[[], nn.Module] | None = None) -> TOFUResult:
         """The evaluation of the store of this name, or of ``model()``, made once."""

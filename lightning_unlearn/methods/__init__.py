@@ -5,26 +5,35 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.methods.approximate import LossMethod
 from lightning_unlearn.methods.base import Method
+from lightning_unlearn.methods.dpo import DPO
 from lightning_unlearn.methods.driver.context import Context
 from lightning_unlearn.methods.driver.goals import Suppress
 from lightning_unlearn.methods.finetune import FineTune
+from lightning_unlearn.methods.grad_diff import GradDiff
 from lightning_unlearn.methods.gradient_ascent import GradientAscent
 from lightning_unlearn.methods.influence import InfluenceUpdate
 from lightning_unlearn.methods.neggrad_plus import NegGradPlus
+from lightning_unlearn.methods.npo import NPO
 from lightning_unlearn.methods.orthograd import OrthoGrad
 from lightning_unlearn.methods.own import OwnMethod
 from lightning_unlearn.methods.retrain import Retrain
+from lightning_unlearn.methods.rmu import RMU
 from lightning_unlearn.methods.salun import SalUn
 from lightning_unlearn.methods.scrub import SCRUB
+from lightning_unlearn.methods.simnpo import SimNPO
 from lightning_unlearn.methods.sisa import SISA
 from lightning_unlearn.methods.ssd import SSD
 
 __all__ = [
+    "DPO",
+    "NPO",
+    "RMU",
     "SCRUB",
     "SISA",
     "SSD",
     "Context",
     "FineTune",
+    "GradDiff",
     "GradientAscent",
     "InfluenceUpdate",
     "LossMethod",
@@ -33,6 +42,7 @@ __all__ = [
     "OrthoGrad",
     "Retrain",
     "SalUn",
+    "SimNPO",
     "Suppress",
 ]
 
@@ -49,6 +59,11 @@ _BY_NAME: dict[str, type[Method]] = {
         SCRUB,
         SSD,
         SalUn,
+        GradDiff,
+        NPO,
+        SimNPO,
+        DPO,
+        RMU,
     )
 }
 
