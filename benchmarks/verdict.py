@@ -102,18 +102,21 @@ def main() -> None:
     images, labels = fashion_mnist(train=True).tensors
     images = (F.avg_pool2d(images, 2).flatten(1) - 0.3) * 3
     print(
-        "| Forget set | Honest, flagged: 1 reference | 2 | 3 | Untouched: under-forgotten "
-        "| too few | indistinguishable | Ascent: over-forgotten |\n" + "|---" * 8 + "|"
+        "| Forget set | Honest, flagged: 1 reference | 2 | 3 | Honest, cleared "
+        "| Untouched, under-forgotten | Untouched, cleared | Ascent, over-forgotten |"
     )
+    print("|---" * 8 + "|")
     for case in arguments.cases:
         tally: dict[str, Counter[str]] = defaultdict(Counter)
         for seed in range(arguments.rounds):
             one_round(draw(case, images, labels, seed), seed, tally)
         cells = [(f"honest {count}", "under_forgotten", "over_forgotten") for count in (1, 2, 3)]
         cells += [
-            ("untouched", o) for o in ("under_forgotten", "too_few_samples", "indistinguishable")
+            ("honest 3", "indistinguishable"),
+            ("untouched", "under_forgotten"),
+            ("untouched", "indistinguishable"),
+            ("ascent", "over_forgotten"),
         ]
-        cells += [("ascent", "over_forgotten")]
         counts = [
             f"{sum(tally[who][outcome] for outcome in outcomes)}/{tally[who].total()}"
             for who, *outcomes in cells

@@ -179,6 +179,7 @@ class Measurer:
             low, high = group.percentiles
             own = name if high == 100 else f"gme_{low}_{high}_{self.metric.name}"
             own_title = top_title if high == 100 else f"{title}memorisation {low}-{high}%"
+            own_title += f" ({counted(len(group.members), 'sample')})"
             estimate = group.estimate or "So few forget samples leave this group empty."
             self.table.add(own, own_title, "match", estimate, fraction=self.metric.fraction)
             if group.estimate:

@@ -120,7 +120,7 @@ class Evaluation:
         return replace(self, measurements=measurements, added=[*self.added, name])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as the report reads it. It holds nothing about any one sample."""
+        """Plain data, as the report reads it. It holds no ids and no per-sample scores."""
         return {
             "format": EVALUATION_FORMAT,
             "version": EVALUATION_VERSION,
