@@ -6,8 +6,9 @@ stage depends on a later slice, so deleting a sample changes nothing before its 
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.sisa.ensemble import Aggregate, check_aggregate
+from lightning_unlearn.store.ids import encoded, hash_each, pages_of
 from lightning_unlearn.store.numbers import Numbers
 from lightning_unlearn.training.stage import Stage
 
@@ -48,13 +50,8 @@ class Sharding:
 
 
 def hashes_of(seed: int, purpose: str, texts: Iterable[str]) -> Hashes:
-    fresh = hashlib.blake2b(f"{seed}\0{purpose}\0".encode(), digest_size=8).copy
-    packed = bytearray()
-    for text in texts:
-        digest = fresh()
-        digest.update(text.encode("utf-8", "surrogatepass"))
-        packed += digest.digest()
-    return np.frombuffer(packed, "<u8")
+    start = hashlib.blake2b(f"{seed}\0{purpose}\0".encode(), digest_size=8)
+    return np.frombuffer(hash_each(start, map(encoded, pages_of(texts))), "<u8")
 
 
 def place(
@@ -64,19 +61,20 @@ def place(
     risks: Sequence[Any] | None,
 ) -> tuple[Numbers, Numbers]:
     """Each row's shard and slice: its subject's if it has exactly one, else its own."""
-    keys = [f"id:{text}" for text in ids]
-    for position, names in enumerate(subjects):
-        if len(names) == 1:
-            keys[position] = f"subject:{names[0]}"
-    hashes = hashes_of(sharding.seed, "place", keys)
+    hashes = hashes_of(sharding.seed, "place", _keys(ids, subjects))
     shards = (hashes & np.uint64(0xFFFFFFFF)).astype(np.int64) % sharding.shards
     if risks is None:
         return shards, (hashes >> np.uint64(32)).astype(np.int64) % sharding.slices
-    slices = (_checked(risks, keys) * sharding.slices).astype(np.int64)
+    slices = (_checked(risks, _keys(ids, subjects)) * sharding.slices).astype(np.int64)
     return shards, np.minimum(slices, sharding.slices - 1)
 
 
-def _checked(risks: Sequence[Any], keys: list[str]) -> NDArray[np.float64]:
+def _keys(ids: Sequence[str], subjects: Sequence[list[str]]) -> Iterator[str]:
+    for text, names in zip_longest(ids, subjects):
+        yield f"subject:{names[0]}" if names and len(names) == 1 else f"id:{text}"
+
+
+def _checked(risks: Sequence[Any], keys: Iterable[str]) -> NDArray[np.float64]:
     seen: dict[str, float] = {}
     for key, given in zip(keys, risks, strict=True):
         risk = given.item() if hasattr(given, "item") else given
@@ -85,12 +83,12 @@ def _checked(risks: Sequence[Any], keys: list[str]) -> NDArray[np.float64]:
             raise UnlearnError(
                 f"erasure_risk is {risk!r} for {kind} {name!r}. Give a number from 0 to 1."
             )
-        if seen.setdefault(key, float(risk)) != risk:
+        if kind == "subject" and seen.setdefault(key, float(risk)) != risk:
             raise UnlearnError(
                 f"erasure_risk is both {seen[key]} and {risk} for the subject {name!r}, whose rows "
                 "must share a slice. Give them all one risk."
             )
-    return np.array([seen[key] for key in keys])
+    return np.fromiter(map(float, risks), np.float64, len(risks))
 
 
 def stage_ends(epochs: int, slices: int) -> list[int]:

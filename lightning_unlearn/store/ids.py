@@ -3,8 +3,9 @@
 import hashlib
 import operator
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,9 @@ TOKEN = np.dtype(f"S{TOKEN_BYTES}")
 
 Kind = Literal["sample", "subject", "path", "content"]
 Tokens = NDArray[np.bytes_]
+
+_PAGE = 2048
+_HASHES_AT_ONCE = 256
 
 
 def canonical_id(value: Any, what: str = "ids") -> str:
@@ -48,6 +52,9 @@ def canonical_ids(values: Any, what: str = "ids") -> list[str]:
         values = values.tolist()
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         values = [values]
+    values = list(values)
+    if _are_canonical(values):
+        return values
     return [str(value) if type(value) is int else canonical_id(value, what) for value in values]
 
 
@@ -65,18 +72,58 @@ def require_unique(ids: Sequence[str], what: str = "ids") -> None:
         )
 
 
+def pages_of(values: Iterable[Any]) -> Iterator[list[Any]]:
+    """Python values, so few at a time that a large array is never a list as a whole."""
+    if isinstance(values, np.ndarray):
+        for start in range(0, len(values), _PAGE):
+            yield values[start : start + _PAGE].tolist()
+    else:
+        remaining = iter(values)
+        while page := list(islice(remaining, _PAGE)):
+            yield page
+
+
+def encoded(texts: list[str]) -> list[bytes]:
+    try:
+        return list(map(str.encode, texts))
+    except UnicodeEncodeError:
+        # A file's name that is not valid Unicode.
+        return [text.encode("utf-8", "surrogatepass") for text in texts]
+
+
+def hash_each(start: hashlib.blake2b, pages: Iterable[list[bytes]]) -> bytearray:
+    """The digests of ``start`` continued with each message, one after another."""
+    packed, blake2b = bytearray(), hashlib.blake2b
+    for page in pages:
+        for first in range(0, len(page), _HASHES_AT_ONCE):
+            # With map, no Python code runs for each message.
+            messages = page[first : first + _HASHES_AT_ONCE]
+            states = list(map(blake2b.copy, repeat(start, len(messages))))
+            deque(map(blake2b.update, states, messages), maxlen=0)
+            packed += b"".join(map(blake2b.digest, states))
+    return packed
+
+
 def tokens_of(key: bytes, kind: Kind, ids: Iterable[str]) -> Tokens:
     """Keyed BLAKE2b of each canonical id's UTF-8, personalised with ``kind``."""
-    fresh = hashlib.blake2b(key=key, person=kind.encode(), digest_size=TOKEN_BYTES).copy
-    packed = bytearray()
-    for text in ids:
-        digest = fresh()
-        digest.update(text.encode("utf-8", "surrogatepass"))
-        packed += digest.digest()
-    return np.frombuffer(packed, TOKEN)
+    return tokens_of_pages(key, kind, map(encoded, pages_of(ids)))
+
+
+def tokens_of_pages(key: bytes, kind: Kind, pages: Iterable[list[bytes]]) -> Tokens:
+    start = hashlib.blake2b(key=key, person=kind.encode(), digest_size=TOKEN_BYTES)
+    return np.frombuffer(hash_each(start, pages), TOKEN)
 
 
 def hex_tokens(tokens: Tokens) -> list[str]:
     # Indexing a NumPy bytes array drops trailing zero bytes, so slice the buffer.
     text, width = tokens.tobytes().hex(), 2 * TOKEN_BYTES
     return [text[start : start + width] for start in range(0, len(text), width)]
+
+
+def _are_canonical(values: list[Any]) -> bool:
+    # Nothing composes with a line break, so the whole is normal only if each part is.
+    return (
+        set(map(type, values)) == {str}
+        and all(map(str.strip, values))
+        and unicodedata.is_normalized("NFC", "\n".join(values))
+    )

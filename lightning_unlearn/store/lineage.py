@@ -1,6 +1,8 @@
 """Questions about models: which there are, and which samples reached them."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.store.erasures import Erased
@@ -8,9 +10,10 @@ from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.numbers import (
     NO_NUMBERS,
     Numbers,
+    contains,
     union,
     unpack_batches,
-    within,
+    unpack_visits,
     without,
 )
 from lightning_unlearn.store.records import Guarantee, Model, Run, Use
@@ -71,7 +74,8 @@ class Lineage:
     def used(self, run: Run, use: Use = "train") -> Numbers:
         if run.finished:
             return self._journal.set(run.trained if use == "train" else run.validated)
-        return union(batch for _, batch in self.batches(run, use))
+        blobs = (visits.blob for visits in run.visits if visits.use == use)
+        return union(unpack_visits(self._journal.ledger.get(blob)) for blob in blobs)
 
     def gap(self, model: Model) -> str | None:
         """Why any sample at all may have reached ``model``, if that is so."""
@@ -105,7 +109,7 @@ class Lineage:
         sets = [self.used(run, use) for use in uses]
         if offered or not run.finished:
             sets += [self.members(run, use) for use in uses]
-        return union(within(suspects, numbers) for numbers in sets)
+        return suspects[reduce(or_, (contains(numbers, suspects) for numbers in sets))]
 
     def inherited(self, model: Model, erased: Erased, guarantee: Guarantee = "exact") -> Numbers:
         return union(self.held(parent, erased, guarantee) for parent in self.parents(model))

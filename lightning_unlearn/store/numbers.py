@@ -14,23 +14,37 @@ NO_NUMBERS: Numbers = np.empty(0, np.int64)
 
 _STORED = np.dtype("<u4")
 _LIST, _BITMAP = b"L", b"B"
+_MERGE_FROM = 1 << 20
 
 
 def as_set(numbers: ArrayLike) -> Numbers:
     ordered = np.sort(np.asarray(numbers, np.int64), axis=None)
-    return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)]]
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)]
+    return ordered if is_first.all() else ordered[is_first]
 
 
 def union(sets: Iterable[Numbers]) -> Numbers:
-    filled = [numbers for numbers in sets if len(numbers)]
-    return as_set(np.concatenate(filled)) if filled else NO_NUMBERS
+    """Merges as it goes, so that many epochs' batches need no more memory than two."""
+    merged, waiting, count = NO_NUMBERS, [], 0
+    for numbers in sets:
+        waiting += [numbers] if len(numbers) else []
+        count += len(numbers)
+        if count > max(len(merged), _MERGE_FROM):
+            merged, waiting, count = _merged(merged, waiting), [], 0
+    return _merged(merged, waiting) if count else merged
 
 
 def contains(ordered: NDArray[Any], values: NDArray[Any]) -> NDArray[np.bool_]:
     """Which of ``values`` are in the sorted array ``ordered``."""
-    if not len(ordered):
+    if not (len(ordered) and len(values)):
         return np.zeros(len(values), bool)
-    return ordered[np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)] == values
+    if ordered.dtype == values.dtype == np.int64 and _suits_a_table(ordered, len(values)):
+        # One false entry at each end answers for all values beyond it.
+        before = ordered[0] - 1
+        table = np.zeros(ordered[-1] - before + 2, bool)
+        table[ordered - before] = True
+        return table.take(values - before, mode="clip")
+    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values
 
 
 def within(values: Numbers, ordered: Numbers) -> Numbers:
@@ -66,3 +80,19 @@ def unpack_batches(packed: bytes) -> list[Numbers]:
     values = np.frombuffer(packed, _STORED).astype(np.int64)
     count = values[0]
     return np.split(values[1 + count :], np.cumsum(values[1:count])) if count else []
+
+
+def unpack_visits(packed: bytes) -> Numbers:
+    """The samples of all the batches, one after another."""
+    values = np.frombuffer(packed, _STORED)
+    return values[1 + int(values[0]) :].astype(np.int64)
+
+
+def _merged(merged: Numbers, waiting: list[Numbers]) -> Numbers:
+    new = without(np.concatenate(waiting), merged)
+    return as_set(np.concatenate([merged, new])) if len(new) else merged
+
+
+def _suits_a_table(ordered: Numbers, searches: int) -> bool:
+    """Whether a flag for each number in its span costs less than a binary search for each value."""
+    return len(ordered) <= 16 * searches and int(ordered[-1]) - int(ordered[0]) <= 32 * searches

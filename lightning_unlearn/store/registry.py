@@ -4,9 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_unlearn.store.ids import TOKEN, Kind, Tokens, tokens_of
+from lightning_unlearn.store.columns import Ids
+from lightning_unlearn.store.ids import TOKEN, Kind, Tokens, tokens_of, tokens_of_pages
 from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.memo import remembered
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union, without
+from lightning_unlearn.store.token_search import distinct, leading, places_in
 
 UNKNOWN = -1
 _BLOCK = 1 << 20
@@ -23,23 +26,46 @@ class Registry:
         self._links: tuple[list[str], Numbers] = ([], NO_NUMBERS)
 
     def tokens(self, kind: Kind, ids: Iterable[str]) -> Tokens:
-        return tokens_of(self._journal.key, kind, ids)
+        key = self._journal.key
+        if not isinstance(ids, Ids):
+            return tokens_of(key, kind, ids)
+        return remembered(
+            ("tokens", key, kind, ids.fingerprint),
+            lambda: tokens_of_pages(key, kind, ids.encoded_pages()),
+        )
 
     def numbers(self, kind: Kind, ids: Iterable[str]) -> Numbers:
         """The number of each canonical id, or ``UNKNOWN``."""
         return self.lookup(kind, self.tokens(kind, ids))
 
+    def identify(self, kind: Kind, ids: Ids) -> tuple[Numbers, Tokens]:
+        """The numbers of a whole dataset's ids, and the tokens of those that have none."""
+        tokens = self.tokens(kind, ids)
+        # A block's name is the hash of its tokens.
+        blocks = tuple(self._journal.records.tokens[kind])
+        numbers = remembered(
+            ("numbers", self._journal.key, kind, ids.fingerprint, blocks),
+            lambda: self.lookup(kind, tokens),
+        )
+        is_new = numbers == UNKNOWN
+        return numbers, tokens if is_new.all() else tokens[is_new]
+
     def lookup(self, kind: Kind, tokens: Tokens) -> Numbers:
         numbers = np.full(len(tokens), UNKNOWN, np.int64)
-        if not len(tokens):
+        if not (len(tokens) and self._journal.records.tokens[kind]):
             return numbers
-        # Searching in nearly sorted order keeps each block in the processor's cache.
-        order = np.argsort(np.ascontiguousarray(tokens).view(">u8")[::2])
-        tokens, first = tokens[order], 0
-        for block in self._blocks_of(kind):
-            places = np.minimum(np.searchsorted(block, tokens), len(block) - 1)
-            found = block[places] == tokens
-            numbers[order[found]] = first + places[found]
+        # In sorted order, each block meets only the tokens in its range, and stays in the cache.
+        leads = leading(tokens)
+        order = np.argsort(leads)
+        leads.sort()
+        first = 0
+        for block in filter(len, self._blocks_of(kind)):
+            lowest, highest = leading(block[[0, -1]])
+            start, end = np.searchsorted(leads, lowest), np.searchsorted(leads, highest, "right")
+            for at in range(start, end, _BLOCK):
+                chosen = order[at : min(at + _BLOCK, end)]
+                places, found = places_in(block, tokens[chosen])
+                numbers[chosen[found]] = first + places[found]
             first += len(block)
         return numbers
 
@@ -51,10 +77,11 @@ class Registry:
         with self._journal.transaction():
             numbers = self.lookup(kind, tokens)
             is_new = numbers == UNKNOWN
-            new, places = np.unique(tokens[is_new], return_inverse=True)
-            numbers[is_new] = self.count(kind) + places
+            new, places = distinct(tokens if is_new.all() else tokens[is_new])
+            places += self.count(kind)
+            numbers[is_new] = places
             for start in range(0, len(new), _BLOCK):
-                blob = self.put_tokens(new[start : start + _BLOCK])
+                blob = self._journal.ledger.put(new[start : start + _BLOCK].tobytes())
                 self._journal.append("tokens.added", kind=kind, blob=blob)
         return numbers
 
@@ -62,7 +89,17 @@ class Registry:
         return sum(map(len, self._blocks_of(kind)))
 
     def tokens_at(self, kind: Kind, numbers: Numbers) -> Tokens:
-        return np.concatenate([np.empty(0, TOKEN), *self._blocks_of(kind)])[numbers]
+        numbers = np.asarray(numbers)
+        tokens, first = np.empty(len(numbers), TOKEN), 0
+        if not len(numbers):
+            return tokens
+        for block in self._blocks_of(kind):
+            here = (first <= numbers) & (numbers < first + len(block))
+            tokens[here] = block[numbers[here] - first]
+            first += len(block)
+        if numbers.min() < 0 or numbers.max() >= first:
+            raise IndexError(f"The store has {first} {kind}s, and a number names none of them.")
+        return tokens
 
     def put_tokens(self, tokens: Tokens) -> str:
         return self._journal.ledger.put(np.sort(tokens).tobytes())
@@ -76,8 +113,8 @@ class Registry:
         """Record that ``samples[i]`` belongs to ``subjects[i]``."""
         with self._journal.transaction():
             new = without(as_set(subjects << _SAMPLE_BITS | samples), self._pairs())
-            if len(new):
-                blob = self._journal.ledger.put(new.astype("<i8").tobytes())
+            for start in range(0, len(new), _BLOCK):
+                blob = self._journal.ledger.put(new[start : start + _BLOCK].astype("<i8").tobytes())
                 self._journal.append("subjects.linked", blob=blob)
 
     def samples_of(self, subjects: Numbers) -> tuple[Numbers, Numbers]:

@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Erased, Store
-from lightning_unlearn.store.ids import canonical_ids, require_unique
+from lightning_unlearn.store.columns import Ids, Subjects
+from lightning_unlearn.store.ids import require_unique
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union
 from lightning_unlearn.store.records import Use
 from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.token_search import among, may_repeat
 from lightning_unlearn.training.loaders import (
     Mask,
     is_stream,
@@ -46,45 +48,46 @@ class Catalogue:
     def __init__(self, rows: Rows, ids: Any, subjects: Any, store: Store, prefix: str = "") -> None:
         self.rows, self.positional, self._store = rows, ids is None, store
         what = f"{prefix}ids"
-        self.ids = canonical_ids(range(len(rows)) if ids is None else rows.column(ids, what), what)
-        if not self.positional:
+        self.ids = Ids(range(len(rows)) if ids is None else rows.values(ids, what), what)
+        self.numbers, self._new_tokens = store.registry.identify("sample", self.ids)
+        if not self.positional and self._may_have_duplicates():
             require_unique(self.ids, what)
         what = f"{prefix}subjects"
-        self.subjects = [
-            list(dict.fromkeys(canonical_ids(value, what)))
-            for value in (() if subjects is None else rows.column(subjects, what))
-        ]
-        self._tokens = store.registry.tokens("sample", self.ids)
-        self.numbers = store.registry.lookup("sample", self._tokens)
+        self.subjects = Subjects(() if subjects is None else rows.values(subjects, what), what)
 
     def register(self) -> None:
-        registry = self._store.registry
+        registry, numbers, names = self._store.registry, self.numbers, self.subjects.names
         with self._store.journal.transaction():
-            if (self.numbers == UNKNOWN).any():
-                self.numbers = registry.register_tokens("sample", self._tokens)
-            positions, names = self._ownership()
+            if len(self._new_tokens):
+                new = registry.register_tokens("sample", self._new_tokens)
+                numbers = numbers.copy()
+                numbers[numbers == UNKNOWN] = new
+                del new
             if names:
-                registry.link(registry.register("subject", names), self.numbers[positions])
+                registry.link(registry.register("subject", names), numbers[self.subjects.rows])
+        # Loaders share it.
+        numbers.flags.writeable = False
+        self.numbers, self._new_tokens = numbers, np.empty(0, self._new_tokens.dtype)
 
     def barred(self, erased: Erased) -> Mask:
-        return contains(erased.barred, self.numbers) | (
-            (self.numbers == UNKNOWN)
-            & (contains(erased.sample_tokens, self._tokens) | self.owned(erased))
-        )
+        mask = contains(erased.barred, self.numbers)
+        if len(self._new_tokens):
+            is_new = self.numbers == UNKNOWN
+            named = among(erased.sample_tokens, self._new_tokens)
+            mask[is_new] = named | self.owned(erased)[is_new]
+        return mask
 
     def owned(self, erased: Erased) -> Mask:
         """The rows that, by the subjects given now, belong to a barred subject."""
         mask = np.zeros(len(self.ids), bool)
-        if len(erased.subject_tokens):
-            positions, names = self._ownership()
-            tokens = self._store.registry.tokens("subject", names)
-            mask[positions[contains(erased.subject_tokens, tokens)]] = True
+        if len(erased.subject_tokens) and self.subjects.names:
+            tokens = self._store.registry.tokens("subject", self.subjects.names)
+            mask[self.subjects.rows[among(erased.subject_tokens, tokens)]] = True
         return mask
 
-    def _ownership(self) -> tuple[Numbers, list[str]]:
-        counts = np.fromiter(map(len, self.subjects), np.int64, len(self.subjects))
-        positions = np.repeat(np.arange(len(counts)), counts)
-        return positions, [name for names in self.subjects for name in names]
+    def _may_have_duplicates(self) -> bool:
+        known = self.numbers[self.numbers != UNKNOWN]
+        return len(as_set(known)) < len(known) or may_repeat(self._new_tokens)
 
 
 class Census:
@@ -146,10 +149,9 @@ class Census:
         offered = [NO_NUMBERS]
         for loader in loaders:
             if not is_stream(loader):
-                indices = offered_indices(loader)
-                offered.append(
-                    as_set(self.samples(loader)[indices[self.kept(loader, erased)[indices]]])
-                )
+                chosen = np.zeros(len(loader.dataset), bool)
+                chosen[offered_indices(loader)] = True
+                offered.append(self.samples(loader)[chosen & self.kept(loader, erased)])
         members = union(offered)
         return members[members != UNKNOWN]
 
@@ -180,6 +182,9 @@ class Census:
                 )
 
     def _spread(self, loader: DataLoader[Any], columns: list[Any], default: Any) -> Any:
+        for catalogue, column in zip(self.catalogues, columns, strict=True):
+            if (span := catalogue.rows.span(loader.dataset)) is not None:
+                return column[span]
         values = np.full(len(loader.dataset), default)  # type: ignore[arg-type]
         for catalogue, column in zip(self.catalogues, columns, strict=True):
             positions = catalogue.rows.positions(loader.dataset)

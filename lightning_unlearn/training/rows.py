@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from lightning_unlearn.errors import UnlearnError
@@ -42,11 +43,15 @@ class Rows:
     def __contains__(self, part: Any) -> bool:
         return id(part) in self._places
 
+    def span(self, dataset: Any) -> slice | None:
+        """The rows of ``dataset``, if it is one of the parts."""
+        place = self._places.get(id(dataset))
+        return None if place is None else slice(*self._starts[place : place + 2].tolist())
+
     def positions(self, dataset: Any) -> Numbers:
         """The row behind each index of ``dataset``, or ``ELSEWHERE``."""
-        if dataset in self:
-            place = self._places[id(dataset)]
-            return np.arange(self._starts[place], self._starts[place + 1])
+        if span := self.span(dataset):
+            return np.arange(span.start, span.stop)
         if isinstance(dataset, Subset):
             return self.positions(dataset.dataset)[np.asarray(dataset.indices, np.int64)]
         if isinstance(dataset, ConcatDataset):
@@ -59,13 +64,17 @@ class Rows:
 
     def column(self, source: Any, what: str) -> list[Any]:
         """A value a row, from a sequence, a column's name or a function of the dataset."""
+        return _as_list(self.values(source, what))
+
+    def values(self, source: Any, what: str) -> Any:
+        """As :meth:`column`, but a range or an array stays one. It may be the user's own."""
         with isolated(*self.parts):
             if isinstance(source, str | int):
-                values = [v for part in self.parts for v in _named_column(part, source, what)]
+                values = _joined([_named_column(part, source, what) for part in self.parts])
             elif callable(source):
                 values = self._computed_column(source, what)
             else:
-                values = _as_list(source, what)
+                values = _ordered(source, what)
         if len(values) != len(self):
             raise UnlearnError(
                 f"{what} has {len(values):,} values, but the dataset has {len(self):,} rows. "
@@ -74,12 +83,12 @@ class Rows:
             )
         return values
 
-    def _computed_column(self, function: Any, what: str) -> list[Any]:
+    def _computed_column(self, function: Any, what: str) -> Any:
         if len(self.parts) > 1:
             # A function may be written for the concatenation or for each of its parts.
             with suppress(AttributeError, TypeError, KeyError):
-                return _as_list(function(ConcatDataset(self.parts)), what)
-        return [value for part in self.parts for value in _as_list(function(part), what)]
+                return _ordered(function(ConcatDataset(self.parts)), what)
+        return _joined([_ordered(function(part), what) for part in self.parts])
 
 
 def field_of(row: Any, name: str | int) -> Any:
@@ -96,7 +105,27 @@ def _reader(part: Any) -> Any:
     return part if isinstance(part, list | np.ndarray) else copy.copy(part)
 
 
-def _as_list(values: Any, what: str) -> list[Any]:
+def _as_list(values: Any) -> list[Any]:
+    return list(values.tolist() if isinstance(values, np.ndarray) else values)
+
+
+def _joined(columns: list[Any]) -> Any:
+    if len(columns) == 1:
+        return columns[0]
+    kinds = {(c.dtype, c.ndim) if isinstance(c, np.ndarray) else None for c in columns}
+    if len(kinds) == 1 and None not in kinds and columns[0].ndim == 1:
+        return np.concatenate(columns)
+    return [value for column in columns for value in _as_list(column)]
+
+
+def _ordered(values: Any, what: str) -> Any:
+    """A list, tuple, range or NumPy array."""
+    if isinstance(values, Tensor) and not values.is_floating_point():
+        values = values.numpy(force=True)
+    dtype = getattr(values, "dtype", None)
+    is_array = isinstance(dtype, np.dtype) and dtype.kind in "iuUO" and np.ndim(values) > 0
+    if is_array and not np.ma.isMaskedArray(values):
+        return np.asarray(values)
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, Set | Mapping | str) or not isinstance(values, Iterable):
@@ -104,15 +133,15 @@ def _as_list(values: Any, what: str) -> list[Any]:
             f"{what} is a {type(values).__name__}, which has no order to line up with the rows. "
             "Give a sequence, a column's name, or a function of the dataset."
         )
-    return list(values)
+    return values if isinstance(values, list | tuple | range) else list(values)
 
 
-def _named_column(part: Any, name: str | int, what: str) -> list[Any]:
+def _named_column(part: Any, name: str | int, what: str) -> Any:
     if name in (getattr(part, "column_names", None) or ()):
-        return _as_list(part[name], what)
+        return _ordered(part[name], what)
     attribute = getattr(part, name, None) if isinstance(name, str) else None
     if attribute is not None and not callable(attribute):
-        return _as_list(attribute, what)
+        return _ordered(attribute, what)
     reader = _reader(part)
     try:
         return [field_of(reader[index], name) for index in range(len(part))]
