@@ -110,7 +110,7 @@ def unlearn(
     copies: Annotated[Path, typer.Argument(help="The folder that the server sent.")],
     updates: Annotated[Path, typer.Argument(help="The folder to send back.")],
     method: Annotated[str, _option("NAME", "Such as npo, gradient_ascent or orthograd.")],
-    forget: Annotated[Path, _file("Rows to forget, as JSON Lines or a JSON list.")],
+    forget: Annotated[Path, _file("Rows to forget, as JSON Lines, JSON or Parquet.")],
     retain: Annotated[Path | None, _file("Rows to keep.")] = None,
     held_out: Annotated[Path | None, _file("Like rows that the model never saw.")] = None,
     settings: Annotated[
@@ -242,7 +242,7 @@ def _task(tokenizer: Any, source: Path | None, template: str | None) -> Any:
 
 
 def _loader(task: Any, path: Path, batch_size: int, columns: dict[str, str | None]) -> Any:
-    from lightning_unlearn.mpu.inputs import read_rows
+    from lightning_unlearn.integrations.huggingface import read_rows
 
     rows = read_rows(path)
     try:

@@ -34,8 +34,8 @@ ARCHITECTURES = {
 _NOT_SETTINGS = ("auto_map", "quantization_config", "transformers_weights", "attn_implementation")
 
 
-def transformers() -> Any:
-    return require("transformers", extra="hf", purpose="MPU")
+def transformers(part: str = "") -> Any:
+    return require(f"transformers{part}", extra="hf", purpose="MPU")
 
 
 def language_model_in(module: Any, argument: str = "model") -> Any:
@@ -82,7 +82,7 @@ def empty_model(settings: dict[str, Any], dtype: torch.dtype, attention: str = "
     model_class = getattr(library, ARCHITECTURES[kind].model_class)
     plain = {k: v for k, v in settings.items() if k not in _NOT_SETTINGS and not k.startswith("_")}
     config = model_class.config_class.from_dict(plain)
-    with isolated(), library.initialization.no_init_weights():
+    with isolated(), transformers(".initialization").no_init_weights():
         model = library.AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )

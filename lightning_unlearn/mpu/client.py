@@ -1,12 +1,16 @@
 """The side that owns the data."""
 
 import copy
+import math
 import time
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_unlearn.errors import UnlearnError, warn
+from lightning_unlearn.evaluation.batches import prepared
 from lightning_unlearn.functional.gradients import Vector
 from lightning_unlearn.integrations.huggingface import CausalLMTask
 from lightning_unlearn.methods import SSD, LossMethod, Method, OrthoGrad, SalUn, resolve_method
@@ -121,8 +125,26 @@ class MPUClient:
         weights = dict(model.named_parameters())
         for name, tensor in part.tensors(weights):
             weights[name].detach().copy_(tensor)
-        task = self._task or CausalLMTask()
-        return Context(model, *self._sets, task=task, batch_size=self._method.batch_size)
+        task, size = self._task or CausalLMTask(), self._method.batch_size
+        return Context(model, *self._sets, task=task, place=partial(_placed, model), batch_size=size)
+
+
+def _placed(model: Any, batch: Any) -> Any:
+    """The client did not choose this model, so its tokens may not fit."""
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if isinstance(tokens, torch.Tensor):
+        known, positions = model.config.vocab_size, getattr(model.config, "n_positions", math.inf)
+        if len(strange := tokens[(tokens < 0) | (tokens >= known)]):
+            raise UnlearnError(
+                f"A batch has the token {int(strange[0])}, and the copies know only {known} "
+                "tokens. Encode the text with the server's tokenizer."
+            )
+        if tokens.shape[-1] > positions:
+            raise UnlearnError(
+                f"A batch is {tokens.shape[-1]} tokens long, and the copies read at most "
+                f"{positions}. Split the long rows."
+            )
+    return prepared(model, batch)
 
 
 def _usable(method: Method) -> StepMethod:

@@ -1,8 +1,7 @@
-"""What the commands read: models, tokenizers, rows of text, and a method's settings."""
+"""What the commands read: models, tokenizers, and a method's settings."""
 
 import dataclasses
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,8 @@ from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.methods import Method, Suppress, resolve_method
 from lightning_unlearn.mpu.architectures import transformers
 from lightning_unlearn.mpu.messages import COPY, read_message
-from lightning_unlearn.store.id_files.delimited import decode
 
 _TOKENIZER = "tokenizer.json"
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def load_model(source: Path | str) -> Any:
@@ -52,26 +49,6 @@ def tokenizer_of_copies(folder: Path) -> Any:
         raise UnlearnError(f"The copies in {folder} have no {_TOKENIZER}. Pass --tokenizer DIR.")
     first.check_files()
     return _tokenizer(transformers().PreTrainedTokenizerFast, first.folder)
-
-
-def read_rows(path: Path) -> list[Any]:
-    """JSON Lines, or one JSON list. ``datasets`` would leave a copy of the text in its cache."""
-    try:
-        text, guessed = decode(path.read_bytes())
-    except UnlearnError:
-        text, guessed = "", True
-    if guessed:
-        raise UnlearnError(f"{path} is not Unicode text. Save it as JSON Lines in UTF-8.")
-    rows, position, decoder = [], 0, json.JSONDecoder()
-    try:
-        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = decoder.raw_decode(text, position)
-            rows += value if isinstance(value, list) else [value]
-    except (ValueError, RecursionError) as error:
-        raise UnlearnError(f"{path} is not JSON Lines or a JSON list: {error}. Mend it.") from error
-    if not rows:
-        raise UnlearnError(f"{path} has no rows. Give one JSON object a line.")
-    return rows
 
 
 def method_from(name: str, settings: Sequence[str]) -> Method:

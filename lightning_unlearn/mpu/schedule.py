@@ -22,8 +22,14 @@ RandomState = dict[str, Any]
 
 @dataclass
 class Schedule:
-    """``starts`` are the random states at which the search began and its rule was made."""
+    """One run's choices.
 
+    Attributes:
+        monitor: The first copy's. Scoring the others would cost time and decide nothing.
+        starts: The random states at which the search began and its rule was made.
+    """
+
+    monitor: Monitor | None = None
     starts: list[RandomState] = field(default_factory=list)
     steps: list[tuple[Any, Any, RandomState]] = field(default_factory=list)
     legs: list[Leg] = field(default_factory=list)
@@ -35,6 +41,7 @@ def calibrate(method: StepMethod, context: Context) -> tuple[Outcome, Schedule]:
     own_search, own_directions = method.search, method.directions
 
     def search(context: Context, monitor: Monitor) -> Check:
+        schedule.monitor = monitor
         schedule.starts.append(global_state())
         return own_search(context, monitor)
 
@@ -56,7 +63,7 @@ def calibrate(method: StepMethod, context: Context) -> tuple[Outcome, Schedule]:
 
 def repeat(method: StepMethod, context: Context, schedule: Schedule) -> Outcome:
     """Take the schedule's steps, inside whatever the method sets up: adapters, hooks, teachers."""
-    if not schedule.steps:
+    if schedule.monitor is None or not schedule.steps:
         return Outcome(met=True)
     method = copy.copy(method)
     own_directions = method.directions
@@ -71,10 +78,9 @@ def repeat(method: StepMethod, context: Context, schedule: Schedule) -> Outcome:
 
     with context.attempt(method.seed, changes=context.model.parameters()) as outcome:
         method.check(context)
-        monitor = Monitor(context, None, None)
         restore_global_state(schedule.starts[0])
         with patched(method, directions=directions):
-            method.search(context, monitor)
+            method.search(context, schedule.monitor)
         outcome.met = True
     return outcome
 

@@ -4,15 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import tokenizers
 import transformers
 from typer.testing import CliRunner
 
-from lightning_unlearn import UnlearnError, weights_hash
+from lightning_unlearn import weights_hash
 from lightning_unlearn.cli import app
 from lightning_unlearn.methods import Suppress
-from lightning_unlearn.mpu.inputs import method_from, read_rows
+from lightning_unlearn.mpu.inputs import method_from
 from tests.mpu.tiny import loaded, tiny
 
 ROWS = [{"question": "a b", "answer": "c d é"}, {"question": "b a", "answer": "d c"}]
@@ -88,20 +87,3 @@ def test_a_miss_is_status_1_and_bad_input_status_2():
 def test_settings():
     method = method_from("npo", ["beta=0.5", 'goal={"loss": 3}', "optimizer=sgd"])
     assert (method.beta, method.goal, method.optimizer) == (0.5, Suppress(loss=3), "sgd")
-
-
-def test_rows_as_people_save_them():
-    path = Path("rows")
-    listed = json.dumps(ROWS, indent=2).encode()
-    for data in (
-        LINES.encode("utf-16"),
-        f"\ufeff{LINES}\n\n".replace("\n", "\r\n").encode(),
-        listed,
-    ):
-        path.write_bytes(data)
-        assert read_rows(path) == ROWS
-    faults = {"not Unicode": LINES.encode("cp1252"), "line 2": LINES.encode()[:-3], "no rows": b""}
-    for words, data in faults.items():
-        path.write_bytes(data)
-        with pytest.raises(UnlearnError, match=words):
-            read_rows(path)

@@ -110,7 +110,6 @@ def test_damaged_updates_leave_the_round_open():
     for words, damage in DAMAGE.items():
         damage()
         assert_refused(server, words)
-        shutil.rmtree("updates", ignore_errors=True)
         answer()
     assert not Path("unpickled").exists()
     server.apply("updates")

@@ -203,5 +203,11 @@ def test_the_client_runs_no_code_of_the_servers_and_keeps_its_copies():
     assert unlearn().status == "done" and not Path("ran").exists()
     with pytest.raises(UnlearnError, match="is in the way"):
         unlearn(updates="out")
-    with pytest.raises(UnlearnError, match="tokenizer"):
-        unlearn(forget=[{"input_ids": FORGET[0]["input_ids"] + 40}])
+
+
+def test_tokens_that_the_copies_cannot_read_are_refused():
+    MPUServer(tiny("gpt2"), "store").publish("out")
+    tokens = FORGET[0]["input_ids"]
+    for words, wrong in {"server's tokenizer": tokens + 40, "most 32": tokens.repeat(1, 4)}.items():
+        with pytest.raises(UnlearnError, match=words):
+            unlearn(forget=[*FORGET, {"input_ids": wrong}])

@@ -1,6 +1,7 @@
 """Tiny language models in which no weight is special: biases and norm gains are random too."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -80,6 +81,7 @@ def unlearn(method=None, copies="out", updates="updates", **data):
 
 def answer(scale=1e-3, copies="out", updates="updates"):
     """Updates from a client that knows only the documented format."""
+    shutil.rmtree(updates, ignore_errors=True)
     for folder in sorted(Path(copies).iterdir()):
         manifest = json.loads((folder / "mpu.json").read_text())
         target = Path(updates) / folder.name
