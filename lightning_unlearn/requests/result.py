@@ -54,7 +54,8 @@ class UnlearnResult:
         model: The model to use from now on.
         shards: The shards that were retrained.
         samples_retrained: Sample visits spent; ``samples_full`` is the cost of a full retrain.
-        leftovers: Paths that still hold the data or its influence.
+        leftovers: Paths that still hold the data or its influence. A remote one is its URL.
+        unpurgeable: Those of them that a purge leaves, such as remote and rewritten files.
         outstanding: Other models that saw the data.
         unknown: Ids and subjects that the store had never seen.
         notes: What could not be checked, and other limits of this result.
@@ -74,8 +75,9 @@ class UnlearnResult:
     weights_after: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     receipt: Path | None = None
-    leftovers: list[Path] = field(default_factory=list)
-    purged: list[Path] = field(default_factory=list)
+    leftovers: list[Path | str] = field(default_factory=list)
+    unpurgeable: list[Path | str] = field(default_factory=list)
+    purged: list[Path | str] = field(default_factory=list)
     outstanding: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -116,12 +118,25 @@ class UnlearnResult:
             ("Metrics", [f"{name}: {_shown(value)}" for name, value in self.metrics.items()]),
             ("Receipt", [str(self.receipt)] if self.receipt else []),
             ("Purged", _first(self.purged)),
-            ("Leftovers", _first(self.leftovers, "These still hold it; purge=True deletes them.")),
+            ("Leftovers", self._leftovers()),
             ("Outstanding", _first(self.outstanding, "These saw it too: unlearn or retire each.")),
             ("Unknown", _first(self.unknown, "Never recorded here; later fits leave them out.")),
             ("Notes", self.notes),
         ]
         return [(title, values) for title, values in rows if values]
+
+    def _leftovers(self) -> list[str]:
+        stays = {*self.unpurgeable, *(path for path in self.leftovers if isinstance(path, str))}
+        return [
+            *_first(
+                [path for path in self.leftovers if path not in stays],
+                "These still hold it; purge=True deletes them.",
+            ),
+            *_first(
+                [path for path in self.leftovers if path in stays],
+                "These may hold it, and a purge leaves them: check each and delete it yourself.",
+            ),
+        ]
 
     def _guarantee(self) -> str:
         return "none" if self.status == "target_missed" else _GUARANTEES[self.guarantee]

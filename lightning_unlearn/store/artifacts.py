@@ -1,9 +1,11 @@
 """Users' own files that hold a model's influence, such as checkpoints and exports."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lightning_unlearn.store.erasures import Erased
 from lightning_unlearn.store.files import file_digest
@@ -17,20 +19,32 @@ class Leftover:
     """A file that still holds erased data or its influence.
 
     A purge deletes it only if its SHA-256 is still ``digest``. Without one it is only listed.
+    The ``path`` of a remote file is its URL, as text.
     """
 
-    path: Path
+    path: Path | str
     digest: str | None
     artifact: int | None = None
 
     def delete(self) -> bool:
         try:
-            if self.digest is None or file_digest(self.path) != self.digest:
+            if self.digest is None or file_digest(Path(self.path)) != self.digest:
                 return False
-            self.path.unlink()
+            os.unlink(self.path)
         except OSError:
             return False
         return True
+
+
+@dataclass(frozen=True)
+class _File:
+    """A local artifact. ``path`` differs from ``written`` once the store has moved."""
+
+    artifact: Artifact
+    path: Path
+    written: Path
+    size: int
+    digest: str
 
 
 class Artifacts:
@@ -39,8 +53,9 @@ class Artifacts:
 
     def add(self, path: str | os.PathLike[str], model: Model, run: Run | None = None) -> None:
         """Record a file that was just written. With ``run``, only that run's samples taint it."""
-        if "://" in str(path):
-            location: dict[str, object] = {"remote": str(path)}
+        path = os.fspath(path).removeprefix("file://")
+        if "://" in path:
+            location: dict[str, object] = {"remote": path}
         else:
             path = Path(path).resolve()
             location = {"path": str(path), "digest": file_digest(path), "size": path.stat().st_size}
@@ -61,15 +76,26 @@ class Artifacts:
 
         A live model under another name than ``names`` keeps its files until it is served itself.
         """
-        found: dict[Path, Leftover] = {}
+        artifacts = self._journal.records.artifacts.values()
+        owners = {(artifact.model, artifact.run) for artifact in artifacts}
+        exposed = {owner for owner in owners if self._is_tainted(*owner, erased)}
+        in_service = {model.id for model in self._lineage.live() if model.name not in names}
+        tainted = {a.id for a in artifacts if (a.model, a.run) in exposed}
+        due = {a.id for a in artifacts if a.id in tainted and a.model not in in_service}
+        if not due:
+            return []
+        files, found = [], []
+        for artifact in artifacts:
+            location = self._journal.private(artifact.location)
+            if "remote" not in location:
+                files.append(self._locate(artifact, location))
+            elif artifact.id in due:
+                found.append(Leftover(location["remote"], None, artifact.id))
         folders = _Folders()
-        for artifact in self._journal.records.artifacts.values():
-            model = self._lineage.model(artifact.model)
-            if artifact.purged or (model.live and model.name not in names):
-                continue
-            if self._is_tainted(artifact, model, erased):
-                found |= {left.path: left for left in self._locate(artifact, folders)}
-        return sorted(found.values(), key=lambda leftover: leftover.path)
+        found += _rewritten(files, due, folders)
+        found += self._copies(files, due, tainted, folders)
+        by_path = {leftover.path: leftover for leftover in found}
+        return sorted(by_path.values(), key=lambda leftover: Path(leftover.path))
 
     def purge(self, leftovers: list[Leftover]) -> list[Leftover]:
         """Delete what can be deleted, and return that."""
@@ -77,24 +103,56 @@ class Artifacts:
         remaining = {leftover.artifact for leftover in set(leftovers) - set(deleted)}
         with self._journal.transaction():
             for number in sorted({left.artifact for left in deleted if left.artifact} - remaining):
-                self._journal.append("artifact.purged", artifact=number)
+                if not self._journal.records.artifacts[number].purged:
+                    self._journal.append("artifact.purged", artifact=number)
         return deleted
 
-    def _is_tainted(self, artifact: Artifact, model: Model, erased: Erased) -> bool:
-        if artifact.run is None:
+    def _is_tainted(self, number: int, run: int | None, erased: Erased) -> bool:
+        model = self._lineage.model(number)
+        if run is None:
             return bool(len(self._lineage.tainted(model, erased)))
-        run = self._journal.records.runs[artifact.run]
-        own = self._lineage.held_by_run(run, erased)
+        own = self._lineage.held_by_run(self._journal.records.runs[run], erased)
         return bool(len(own) or len(self._lineage.inherited(model, erased, "approximate")))
 
-    def _locate(self, artifact: Artifact, folders: "_Folders") -> list[Leftover]:
-        location = self._journal.private(artifact.location)
-        if "remote" in location:
-            return [Leftover(Path(location["remote"]), None, artifact.id)]
-        moved = Path(os.path.normpath(self._journal.folder / location.get("relative", "")))
-        folder = moved.parent if moved.parent.is_dir() else Path(location["path"]).parent
-        paths = folders.matches(folder, location["size"], location["digest"])
-        return [Leftover(path, location["digest"], artifact.id) for path in paths]
+    def _locate(self, artifact: Artifact, location: dict[str, Any]) -> _File:
+        path = written = Path(location["path"])
+        if "relative" in location:
+            moved = Path(os.path.normpath(self._journal.folder / location["relative"]))
+            path = moved if os.path.isdir(moved.parent) else written
+        return _File(artifact, path, written, location["size"], location["digest"])
+
+    def _copies(
+        self, files: list[_File], due: set[int], tainted: set[int], folders: "_Folders"
+    ) -> Iterator[Leftover]:
+        """The files that have the very bytes of a tainted one."""
+
+        def content(file: _File) -> tuple[str, int]:
+            return file.digest, self._lineage.latest(self._lineage.model(file.artifact.model)).id
+
+        # Bytes that a clean version saved as well, such as frozen layers, may be part of it.
+        shared = {content(file) for file in files if file.artifact.id not in tainted}
+        for file in (file for file in files if file.artifact.id in due):
+            digest = None if content(file) in shared else file.digest
+            if file.written.parent != file.path.parent:
+                # They may belong to the project that this one is a copy of.
+                for path in folders.matches(file.written.parent, file):
+                    yield Leftover(path, None)
+            for path in folders.matches(file.path.parent, file):
+                yield Leftover(path, digest, file.artifact.id)
+
+
+def _rewritten(files: list[_File], due: set[int], folders: "_Folders") -> Iterator[Leftover]:
+    """Other bytes where a tainted file was last saved: pruning or converting it keeps the data."""
+    last = {file.path: file.digest for file in files}
+    sizes = {file.size for file in files}
+    spared = {file.digest for file in files} - {f.digest for f in files if f.artifact.id in due}
+    for file in files:
+        artifact, path = file.artifact, file.path
+        if artifact.id in due and not artifact.purged and last[path] == file.digest:
+            size = os.path.getsize(path) if os.path.isfile(path) else None
+            if size is not None and not (size in sizes and folders.digest(path) in spared):
+                # If its bytes are known after all, the search for copies replaces this.
+                yield Leftover(path, None, artifact.id)
 
 
 class _Folders:
@@ -102,16 +160,22 @@ class _Folders:
 
     def __init__(self) -> None:
         self._by_size: dict[Path, dict[int, list[Path]]] = {}
-        self._digests: dict[Path, str] = {}
+        self._digests: dict[Path, str | None] = {}
 
-    def matches(self, folder: Path, size: int, digest: str) -> list[Path]:
+    def matches(self, folder: Path, file: _File) -> list[Path]:
         if folder not in self._by_size:
             self._by_size[folder] = {}
-            for path in folder.iterdir() if folder.is_dir() else ():
-                if path.is_file() and not path.is_symlink():
-                    self._by_size[folder].setdefault(path.stat().st_size, []).append(path)
-        candidates = self._by_size[folder].get(size, [])
-        for path in candidates:
-            if path not in self._digests:
+            with suppress(OSError):
+                for path in folder.iterdir():
+                    if os.path.isfile(path) and not path.is_symlink():
+                        self._by_size[folder].setdefault(path.stat().st_size, []).append(path)
+        candidates = self._by_size[folder].get(file.size, [])
+        return [path for path in candidates if self.digest(path) == file.digest]
+
+    def digest(self, path: Path) -> str | None:
+        """None if the file cannot be read."""
+        if path not in self._digests:
+            self._digests[path] = None
+            with suppress(OSError):
                 self._digests[path] = file_digest(path)
-        return [path for path in candidates if self._digests[path] == digest]
+        return self._digests[path]
