@@ -18,7 +18,7 @@ import lightning as L
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.fashion_mnist import fashion_mnist
 from lightning_unlearn.federated import (
@@ -38,10 +38,14 @@ METHODS: dict[str, Any] = {
     "fine-tuning": FedFineTune(),
     "ascent": ProjectedAscent(),
     "ascent, no repair": ProjectedAscent(rounds=0),
-    "FedMemPrune 0.3": FedMemPrune(ratio=0.3),
-    "FedMemPrune 0.7": FedMemPrune(ratio=0.7),
-    "FedMemPrune 0.9": FedMemPrune(ratio=0.9),
+    "ascent, no limit": ProjectedAscent(max_loss=1e9),
+    **{f"FedMemPrune {ratio}": FedMemPrune(ratio=ratio) for ratio in (0.3, 0.5, 0.7, 0.9)},
+    "random reset": FedMemPrune(select="random"),
 }
+COLUMNS = ("top 5%", "closed", "90-95%", "forget", "test", "MIA AUC", "held-out", "own data")
+
+Curve = list[tuple[float, float]]
+"""CPU seconds and test accuracy after each round, and at the end of the call."""
 
 
 class Classifier(L.LightningModule):
@@ -60,68 +64,11 @@ class Classifier(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
 
 
-class Experiment:
-    """Each client has a share of the training images, of which it trains on a fifth."""
+class WholeBatches(TensorDataset):
+    """Fetches a batch in one step."""
 
-    def __init__(self, split: str, folder: Path) -> None:
-        self.folder = folder
-        images, labels = fashion_mnist(train=True).tensors
-        pool = TensorDataset(_centred(images[: 5 * ROWS]), labels[: 5 * ROWS])
-        shares = (
-            split_iid(pool, CLIENTS)
-            if split == "iid"
-            else split_dirichlet(pool, CLIENTS, 0.5, labels=labels[: 5 * ROWS])
-        )
-        self.loaders, self.held_out = {}, {}
-        for number, share in enumerate(shares):
-            own = list(share.indices)
-            self.loaders[str(number)] = DataLoader(Subset(pool, own[::5]), BATCH, shuffle=True)
-            self.held_out[str(number)] = pool[[row for n, row in enumerate(own) if n % 5]]
-        images, labels = fashion_mnist(train=False).tensors
-        self.test = _centred(images), labels
-
-    def federation(self, store: str) -> Federation:
-        torch.manual_seed(0)
-        options = {"accelerator": "cpu"}
-        return Federation(
-            Classifier(),
-            self.loaders,
-            self.folder / store,
-            local_epochs=LOCAL_EPOCHS,
-            trainer_options=options,
-        )
-
-    def stage(self, name: str, work: Callable[["Clock"], nn.Module]) -> tuple[nn.Module, Any]:
-        """A model, and its seconds and test accuracy after each round."""
-        weights, curve = (self.folder / f"{name}.{kind}" for kind in ("safetensors", "json"))
-        if not curve.exists():
-            clock = Clock(self.test)
-            model = work(clock)
-            clock(None, model)
-            save_file(model.state_dict(), weights)
-            curve.write_text(json.dumps(clock.points))
-        model = Classifier()
-        model.load_state_dict(load_file(weights))
-        return model.eval(), json.loads(curve.read_text())
-
-    def fit(self, clock: "Clock") -> nn.Module:
-        federation = self.federation("store")
-        federation.fit(ROUNDS, on_round=clock)
-        return federation.model
-
-    def unlearned(self, name: str, method: Any) -> tuple[nn.Module, Any]:
-        def request(clock: Clock) -> nn.Module:
-            shutil.rmtree(self.folder / "request", ignore_errors=True)
-            shutil.copytree(self.folder / "store", self.folder / "request")
-            federation = self.federation("request")
-            clock.restart()
-            return federation.unlearn(LEAVING, method, on_round=clock).model
-
-        return self.stage(name if method is None else repr(method), request)
-
-    def reference(self, seed: int) -> nn.Module:
-        federation = self.federation("store")
-        return self.stage(f"reference {seed}", lambda _: federation.retrained(LEAVING, seed=seed))[0]
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        return self[torch.tensor(rows)]
 
 
 class Clock:
@@ -129,45 +76,125 @@ class Clock:
 
     def __init__(self, test: tuple[Tensor, Tensor]) -> None:
         self._test = test
-        self.points: list[tuple[float, float]] = []
+        self.curve: Curve = []
         self.restart()
 
     def restart(self) -> None:
-        self._zero = time.perf_counter()
+        self._zero = time.process_time()
 
     @torch.no_grad()
     def __call__(self, _: object, model: nn.Module) -> None:
-        paused = time.perf_counter()
+        paused = time.process_time()
         images, labels = self._test
         accuracy = (model(images).argmax(1) == labels).double().mean().item()
-        self.points.append((paused - self._zero, accuracy))
-        self._zero += time.perf_counter() - paused
+        self.curve.append((paused - self._zero, accuracy))
+        self._zero += time.process_time() - paused
+
+
+class Experiment:
+    """Each client has a share of the training images, of which it trains on a fifth."""
+
+    def __init__(self, split: str, folder: Path) -> None:
+        self.folder = folder
+        images, labels = fashion_mnist(train=True)[: 5 * ROWS]
+        pool = TensorDataset(_centred(images), labels)
+        shares = (
+            split_iid(pool, CLIENTS)
+            if split == "iid"
+            else split_dirichlet(pool, CLIENTS, 0.5, labels=labels)
+        )
+        self.own, self.held_out = {}, {}
+        for number, share in enumerate(shares):
+            rows = list(share.indices)
+            self.own[str(number)] = pool[rows[::5]]
+            self.held_out[str(number)] = pool[[row for n, row in enumerate(rows) if n % 5]]
+        images, labels = fashion_mnist(train=False).tensors
+        self.test = _centred(images), labels
+
+    def federation(self, store: str) -> Federation:
+        torch.manual_seed(0)
+        loaders = {
+            name: DataLoader(WholeBatches(*rows), BATCH, shuffle=True, collate_fn=list)
+            for name, rows in self.own.items()
+        }
+        return Federation(
+            Classifier(),
+            loaders,
+            self.folder / store,
+            local_epochs=LOCAL_EPOCHS,
+            trainer_options={"accelerator": "cpu"},
+        )
+
+    def stage(self, name: str, work: Callable[[Clock], nn.Module]) -> tuple[nn.Module, Curve]:
+        weights, curve = (self.folder / f"{name}.{kind}" for kind in ("safetensors", "json"))
+        if not curve.exists():
+            clock = Clock(self.test)
+            model = work(clock)
+            clock(None, model)
+            save_file(model.state_dict(), weights)
+            curve.write_text(json.dumps(clock.curve))
+        model = Classifier()
+        model.load_state_dict(load_file(weights))
+        return model.eval(), json.loads(curve.read_text())
+
+    def fit(self, clock: Clock) -> nn.Module:
+        federation = self.federation("store")
+        federation.fit(ROUNDS, on_round=clock)
+        return federation.model
+
+    def unlearned(self, method: Any) -> tuple[nn.Module, Curve]:
+        def request(clock: Clock) -> nn.Module:
+            shutil.rmtree(self.folder / "request", ignore_errors=True)
+            shutil.copytree(self.folder / "store", self.folder / "request")
+            federation = self.federation("request")
+            clock.restart()
+            return federation.unlearn(LEAVING, method, on_round=clock).model
+
+        return self.stage(str(method), request)
+
+    def reference(self, seed: int) -> nn.Module:
+        def retrain(_: Clock) -> nn.Module:
+            return self.federation("store").retrained(LEAVING, seed=seed)
+
+        return self.stage(f"reference {seed}", retrain)[0]
 
 
 def _centred(images: Tensor) -> Tensor:
     return (images - 0.3) / 0.35
 
 
+def time_to_beat(curve: Curve) -> float:
+    """Print how retraining went, and return when it first had its final accuracy."""
+    total, final = curve[-1]
+    print(f"Retraining: {total:.1f} s, {final:.2%}.")
+    firsts = [
+        next((n, seconds) for n, (seconds, accuracy) in enumerate(curve, 1) if accuracy >= goal)
+        for goal in (final, final - 0.005)
+    ]
+    for title, (number, seconds) in zip(("that", "half a point less"), firsts, strict=True):
+        print(f"It first has {title} in round {number}, after {seconds:.1f} s.")
+    return firsts[0][1]
+
+
 def report(experiment: Experiment, methods: dict[str, Any]) -> None:
     original, _ = experiment.stage("original", experiment.fit)
-    exact, curve = experiment.unlearned("retraining", None)
+    exact, curve = experiment.unlearned("retrain")
+    models = {name: experiment.unlearned(method) for name, method in methods.items()}
     references = [exact, experiment.reference(1), experiment.reference(2)]
-    final = curve[-1][1]
-    rounds, reached = next((n, t) for n, (t, accuracy) in enumerate(curve, 1) if accuracy >= final)
-    near = next((n, t) for n, (t, accuracy) in enumerate(curve, 1) if accuracy >= final - 0.005)
-    print(f"Retraining: {curve[-1][0]:.1f} s. It first has its final accuracy, {final:.2%},")
-    print(f"in round {rounds}, after {reached:.1f} s; 0.5 less in round {near[0]}, {near[1]:.1f} s.")
-    remaining = {name: each for name, each in experiment.loaders.items() if name != LEAVING}
-    columns = ("top 5%", "closed", "90-95%", "forget", "test", "MIA AUC", "held-out", "own data")
-    print(f"{'':20}" + "".join(f"{title:>9}" for title in (*columns, "seconds", "of that")))
-    models = {"untouched": (original, [(0.0, 0.0)])}
-    models |= {name: experiment.unlearned(name, method) for name, method in methods.items()}
-    for name, (model, points) in models.items():
+    remaining = {name: rows for name, rows in experiment.own.items() if name != LEAVING}
+    reached = time_to_beat(curve)
+    print(f"The client that leaves has {len(experiment.own[LEAVING][1])} images.")
+    print(f"{'':20}" + "".join(f"{title:>9}" for title in (*COLUMNS, "seconds", "of that")))
+
+    def own_data(model: nn.Module) -> float:
+        return local_fairness(model, original=original, clients=remaining).deviation
+
+    for name, (model, points) in {"untouched": (original, [(0.0, 0.0)]), **models}.items():
         evaluation = evaluate_federation(
             model,
             original=original,
             retrained=references,
-            forget=experiment.loaders[LEAVING].dataset,
+            forget=experiment.own[LEAVING],
             clients=remaining,
             local_tests={name: experiment.held_out[name] for name in remaining},
             test=experiment.test,
@@ -176,13 +203,11 @@ def report(experiment: Experiment, methods: dict[str, Any]) -> None:
         )
         top = [each["gme_top_accuracy"] for each in (evaluation.original, evaluation.retrained)]
         if name == "untouched":
-            print(f"(The client has {evaluation.samples['forget']} images.)")
-            own = [local_fairness(r, original=original, clients=remaining) for r in references]
-            mean = sum(each.deviation for each in own) / len(own)
+            mean = sum(map(own_data, references)) / len(references)
             print(_row("retrained, mean of 3", evaluation.retrained, top, mean))
-        own_data = local_fairness(model, original=original, clients=remaining).deviation
         seconds = points[-1][0]
-        print(f"{_row(name, evaluation.metrics, top, own_data)}{seconds:9.1f}{seconds / reached:9.2f}")
+        row = _row(name, evaluation.metrics, top, own_data(model))
+        print(f"{row}{seconds:9.1f}{seconds / reached:9.2f}")
 
 
 def _row(name: str, metrics: dict[str, float], top: list[float], own_data: float) -> str:

@@ -1,21 +1,26 @@
-"""A request to remove clients, on the common life cycle."""
+"""A request to remove clients, on the common life cycle, and retraining that records nothing."""
 
 from collections.abc import Collection
 from typing import Any, Literal
 
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.arguments import whole
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.memprune import FedMemPrune
 from lightning_unlearn.federated.methods import FederatedMethod, FedFineTune, ProjectedAscent
+from lightning_unlearn.federated.retraining import Replay
+from lightning_unlearn.federated.rounds import Clients, derived_seed
 from lightning_unlearn.federated.work import Approximation, Retraining, Site
 from lightning_unlearn.functional.weights import State
 from lightning_unlearn.methods import Retrain
 from lightning_unlearn.requests import Service, UnlearnResult, open_request
 from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.store import Erased
 from lightning_unlearn.store.id_files import did_you_mean
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.registry import UNKNOWN
 from lightning_unlearn.training.findings import Findings
+from lightning_unlearn.training.inheritance import Heritage
 from lightning_unlearn.training.stored_weights import published_state
 
 _METHODS: dict[str, Any] = {m.name: m for m in (Retrain, FedMemPrune, FedFineTune, ProjectedAscent)}
@@ -42,7 +47,7 @@ def erase(
     if not names:
         raise UnlearnError("The request names no client. Pass the names of those that leave.")
     if unknown == "raise":
-        refuse_unknown(site.history, names)
+        _refuse_unknown(site.history, names)
     with open_request(store, subjects=names, unknown=unknown, dry_run=dry_run) as cycle:
         model = site.history.require(site.name)
         service = Service(
@@ -57,7 +62,7 @@ def erase(
         if needed := cycle.needs(model, chosen.guarantee):
             kind = Retraining if isinstance(chosen, Retrain) else Approximation
             work = kind(site, cycle, model, chosen, service, findings)
-            site.check(model, findings)
+            site.check(model, chosen, findings)
             findings.notes += _LIMITS
             findings.settle()
             if dry_run:
@@ -73,6 +78,26 @@ def erase(
     return result, state
 
 
+def retrained_state(
+    history: History, name: str, clients: Clients, without: Any, seed: int | None
+) -> State:
+    """The weights from all recorded rounds, less the erased clients and ``without``."""
+    store, model, findings = history.store, history.require(name), Findings()
+    names = distinct_ids(without, "without")
+    own = None if seed is None else derived_seed("reference", whole("seed", seed, least=0))
+    _refuse_unknown(history, names)
+    tokens = store.registry.tokens("sample", []), store.registry.tokens("subject", names)
+    erased = Erased.combined([store.erasures.all(), store.erasures.of_tokens(*tokens)])
+    state = Heritage(store, model, erased, findings).start.state
+    replay = Replay.of(history, clients, history.fitted(model), erased)
+    replay.check(findings)
+    findings.settle()
+    for outcome in replay.play(state, findings, own):
+        state = outcome.state
+    findings.settle()
+    return state
+
+
 def _resolve(method: Any) -> Any:
     if isinstance(method, Retrain | FederatedMethod):
         return method
@@ -84,7 +109,7 @@ def _resolve(method: Any) -> Any:
     )
 
 
-def refuse_unknown(history: History, names: list[str]) -> None:
+def _refuse_unknown(history: History, names: list[str]) -> None:
     store = history.store
     store.journal.refresh()
     if strangers := [name for name, number in history.numbers(names).items() if number == UNKNOWN]:

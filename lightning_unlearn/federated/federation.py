@@ -1,32 +1,29 @@
 """A federation whose clients are loaders in one process."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Literal
 
 from torch import nn
-from torch.utils.data import Dataset
 
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.arguments import positive, whole
-from lightning_unlearn.federated.erasing import erase, refuse_unknown
+from lightning_unlearn.federated.erasing import erase, retrained_state
 from lightning_unlearn.federated.fitting import Fit
 from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.local import LocalClients, LocalTraining
+from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
 from lightning_unlearn.federated.methods import FederatedMethod
-from lightning_unlearn.federated.retraining import Replay
-from lightning_unlearn.federated.rounds import Order, Round, derived_seed
+from lightning_unlearn.federated.rounds import Order, Round
 from lightning_unlearn.federated.work import Site
 from lightning_unlearn.functional.weights import State
 from lightning_unlearn.methods import Retrain
 from lightning_unlearn.requests import UnlearnResult
-from lightning_unlearn.store import Erased, Model, Store
-from lightning_unlearn.store.ids import canonical_id, distinct_ids
+from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store.ids import canonical_id
 from lightning_unlearn.store.store import store_path
 from lightning_unlearn.training.copies import require_copyable
 from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.inheritance import Heritage
 from lightning_unlearn.training.settings import describe_environment, warn_changed
 from lightning_unlearn.training.starting_state import describe_module, warn_of_statistics
 from lightning_unlearn.training.stored_weights import (
@@ -139,13 +136,12 @@ class Federation:
             on_round: Called with each ``Round`` and a copy of the module with its weights.
         """
         history = History(Store(self._path))
-        local = self._local(history.store, history.require(self.name))
+        local = self._for_recorded_model(history)
 
-        def check(model: Model, findings: Findings) -> None:
-            check_architecture(self.model, Start.of(history.store, model).state, model.label)
-            if model.recipe.get("environment") and not isinstance(method, FederatedMethod):
+        def check(model: Model, chosen: Any, findings: Findings) -> None:
+            if model.recipe.get("environment") and isinstance(chosen, Retrain):
                 warn_changed(model.recipe["environment"], self._environment, findings)
-            if not (isinstance(method, Retrain) and method.start == "given"):
+            if not (isinstance(chosen, Retrain) and chosen.start == "given"):
                 warn_of_statistics(self.model, findings)
 
         def tell(each: Round, state: State) -> None:
@@ -158,7 +154,6 @@ class Federation:
             site, clients, method, unknown=unknown, dry_run=dry_run, purge=purge, waive=waive
         )
         if state is not None:
-            check_architecture(self.model, state, self.name)
             put_weights(self.model, state)
             result.model = self.model
         return result
@@ -166,7 +161,7 @@ class Federation:
     def rounds(self) -> list[Round]:
         """The rounds behind the model. A client that is not in ``clients`` shows as a hash."""
         history = History(Store(self._path))
-        return history.rounds(history.require(self.name), _named(self.clients))
+        return history.rounds(history.require(self.name), list(self.clients))
 
     def retrained(self, without: Any = (), *, seed: int | None = None) -> nn.Module:
         """A new module from all recorded rounds, less the erased clients and ``without``.
@@ -175,24 +170,13 @@ class Federation:
         ``seed`` of its own it is a reference for ``evaluate_federation``.
         """
         history = History(Store(self._path))
-        store, model, findings = history.store, history.require(self.name), Findings()
-        names = distinct_ids(without, "without")
-        refuse_unknown(history, names)
-        tokens = store.registry.tokens("sample", []), store.registry.tokens("subject", names)
-        erased = Erased.combined([store.erasures.all(), store.erasures.of_tokens(*tokens)])
-        local, state = (
-            self._local(store, model),
-            Heritage(store, model, erased, findings).start.state,
-        )
-        check_architecture(self.model, state, model.label)
-        replay = Replay.of(history, local, history.fitted(model), erased)
-        replay.check(findings)
-        findings.settle()
-        own = None if seed is None else derived_seed("reference", whole("seed", seed, least=0))
-        for outcome in replay.play(state, findings, own):
-            state = outcome.state
-        findings.settle()
-        return _with_weights(local, state)
+        local = self._for_recorded_model(history)
+        return _with_weights(local, retrained_state(history, self.name, local, without, seed))
+
+    def _for_recorded_model(self, history: History) -> LocalClients:
+        record = history.require(self.name)
+        check_architecture(self.model, Start.of(history.store, record).state, record.label)
+        return self._local(history.store, record)
 
     def _local(self, store: Store, record: Model | None) -> LocalClients:
         described = describe_module(store, self.model)
@@ -223,12 +207,4 @@ def _named(clients: Any) -> dict[str, Any]:
             f"Two of the clients {some(clients)} have one name, since names compare as text. "
             "Rename one."
         )
-    for name, loader in named.items():
-        if isinstance(loader, Iterator | Dataset | str | Mapping) or not isinstance(
-            loader, Iterable
-        ):
-            raise UnlearnError(
-                f"Client {name!r} has a {type(loader).__name__}, not batches that can be read in "
-                "every round. Wrap its dataset in a DataLoader."
-            )
-    return named
+    return {name: checked_loader(name, loader) for name, loader in named.items()}

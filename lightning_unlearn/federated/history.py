@@ -16,7 +16,7 @@ from lightning_unlearn.functional.tree import from_bytes, to_bytes
 from lightning_unlearn.functional.weights import digests_of
 from lightning_unlearn.requests.sweep import WEIGHTS, stage_role
 from lightning_unlearn.store import Erased, Model, Run, Store
-from lightning_unlearn.store.ids import hex_tokens
+from lightning_unlearn.store.ids import distinct_ids, hex_tokens
 from lightning_unlearn.store.numbers import Numbers, as_set, contains, union
 from lightning_unlearn.training.stored_weights import Start, sight, weights_file
 
@@ -104,9 +104,10 @@ class History:
     def fitted(self, model: Model | None) -> list[Played]:
         return [played for played in self.played(model) if played.purpose == "fit"]
 
-    def rounds(self, model: Model, names: Iterable[str]) -> list[Round]:
+    def rounds(self, model: Model, names: Any) -> list[Round]:
         """The store holds no names, so a client outside ``names`` appears as its keyed hash."""
-        known = {number: name for name, number in self.numbers(names).items()}
+        numbers = self.numbers(distinct_ids(names, "names"))
+        known = {number: name for name, number in numbers.items()}
 
         def name_of(client: int) -> str:
             if client not in known:

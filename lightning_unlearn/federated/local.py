@@ -1,14 +1,15 @@
 """A client's own work: training a copy of the module on its loader, with a real Trainer."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.averaging import Dropout
@@ -20,6 +21,7 @@ from lightning_unlearn.training.children import _quiet as quiet
 from lightning_unlearn.training.copies import built_by, copy_of
 from lightning_unlearn.training.loaders import altered, batch_size_of, is_stream, offered_indices
 from lightning_unlearn.training.packages import PACKAGES, Callback, classes, require_one_process
+from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.placement import Placement
 from lightning_unlearn.training.pristine import OwnCallback
 from lightning_unlearn.training.randomness import (
@@ -60,6 +62,7 @@ class LocalTraining:
                 "a dict, such as {'gradient_clip_val': 1.0}."
             )
         self._build, self.options = build, dict(options or {})
+        self._said: set[str] = set()
         if taken := sorted(self.options.keys() & {*_FIXED, "max_epochs"}):
             raise UnlearnError(
                 f"trainer_options sets {some(taken)}, which the federation decides. Leave that "
@@ -88,10 +91,20 @@ class LocalTraining:
         with self._seeded(loader, state, seed) as (module, own_loader), quiet():
             configured = _kept(module.configure_callbacks())
             module.configure_callbacks = lambda: configured
-            self.trainer(module, epochs, counter).fit(module, own_loader)
+            trainer = self.trainer(module, epochs, counter)
+            trainer.fit(module, own_loader)
         if not counter.batches:
             raise UnlearnError("its loader yields no batch; check its length against drop_last")
-        return Update(copied(state_of(module)), rows_of(loader) or counter.rows)
+        return Update(copied(state_of(module)), rows_of(loader) or counter.rows, _logged(trainer))
+
+    def validate(self, loader: Any, state: State) -> Update:
+        """What ``validation_step`` logs. The update has no weights."""
+        counter = _Counter(is_stream(loader))
+        with self._seeded(loader, state, 0) as (module, own_loader), quiet():
+            trainer = self.trainer(module, 1, counter)
+            trainer.limit_val_batches = 1.0
+            trainer.validate(module, own_loader, verbose=False)
+        return Update({}, rows_of(loader) or counter.rows, _logged(trainer))
 
     def ascend(self, loader: Any, state: State, ascent: Ascent) -> Update:
         """Climb the loss within a ball around ``state``, until a batch reaches ``max_loss``."""
@@ -119,13 +132,26 @@ class LocalTraining:
 
     @contextmanager
     def _seeded(self, loader: Any, state: State, seed: int) -> Iterator[tuple[Any, Any]]:
-        with isolated(loader):
+        with isolated(loader), self._warning_once():
             module = self._build()
             put_weights(module, state)
             seed_globals(seed)
             seed_generators(owned_generators(loader), seed)
             # A copy has no persistent workers left over from an earlier round.
             yield module, altered(loader) if isinstance(loader, DataLoader) else loader
+
+    @contextmanager
+    def _warning_once(self) -> Iterator[None]:
+        """Each Trainer would repeat the last one's warnings, for every client in every round."""
+        show = warnings.showwarning
+
+        def show_if_new(message: Warning | str, *details: Any, **more: Any) -> None:
+            if str(message) not in self._said:
+                self._said.add(str(message))
+                show(message, *details, **more)
+
+        with patched(warnings, showwarning=show_if_new):
+            yield
 
 
 class LocalClients:
@@ -184,6 +210,15 @@ class LocalClients:
         return {**plain(options), **self.described["constants"], **frozen}
 
 
+def checked_loader(name: str, loader: Any) -> Any:
+    if isinstance(loader, Iterator | Dataset | str | Mapping) or not isinstance(loader, Iterable):
+        raise UnlearnError(
+            f"Client {name!r} has a {type(loader).__name__}, not batches that can be read in "
+            "every round. Wrap its dataset in a DataLoader."
+        )
+    return loader
+
+
 def rows_of(loader: Any) -> int | None:
     return None if is_stream(loader) else len(offered_indices(loader))
 
@@ -195,6 +230,10 @@ def _answer(work: Callable[..., Update], *arguments: Any) -> Update | Dropout:
         dropout = Dropout(f"{type(error).__name__}: {error}")
         dropout.__cause__ = error
         return dropout
+
+
+def _logged(trainer: Any) -> dict[str, float]:
+    return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
 def _kept(callbacks: Any) -> list[Any]:
@@ -217,7 +256,9 @@ class _Counter(Callback):
         self._counts_rows = counts_rows
         self.batches = self.rows = 0
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: int) -> None:
         self.batches += 1
         if self._counts_rows and not trainer.current_epoch:
             self.rows += count_rows(batch)
+
+    on_validation_batch_start = on_train_batch_start

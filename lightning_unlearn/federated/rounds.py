@@ -72,6 +72,7 @@ class Ascent:
 class Update:
     state: State
     rows: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Clients(Protocol):

@@ -31,7 +31,7 @@ class Site:
     Attributes:
         new_module: Builds the architecture, where the server has it.
         given: Starting weights for ``Retrain(start="given")``.
-        check: Adds the site's own findings, when there is work to do.
+        check: Adds the site's own findings on the model and the method, when there is work to do.
         on_round: Is told of each round, with its weights.
     """
 
@@ -40,8 +40,8 @@ class Site:
     clients: Clients
     new_module: Callable[[], nn.Module] | None
     given: State | None
-    check: Callable[[Model, Findings], None]
-    on_round: Callable[[Round, State], None] | None = None
+    check: Callable[[Model, Any, Findings], None]
+    on_round: Callable[[Round, State], object] | None = None
 
 
 @dataclass
