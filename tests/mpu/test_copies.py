@@ -82,7 +82,7 @@ def test_a_model_that_a_copy_cannot_stand_for_is_refused():
         MPUServer(model, "store").publish("out")
     model = tiny()
     model.extra = torch.nn.Linear(2, 2)
-    with pytest.raises(UnlearnError, match="extra.bias"):
+    with pytest.raises(UnlearnError, match=r"extra\.bias"):
         MPUServer(model, "store").publish("out")
     model = tiny()
     model.lm_head.weight.data[0, 0] = torch.nan
