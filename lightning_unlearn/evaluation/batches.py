@@ -23,6 +23,7 @@ from lightning_unlearn.functional.batches import count_rows, map_fields
 
 BATCH_SIZE = 256
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_IGNORED_LABEL = -100
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -91,16 +92,18 @@ def target_of(batch: Any) -> Any:
 
 
 def row_digests(batch: Any, size: int) -> list[bytes]:
-    """A hash of each row's content, or nothing if the batch does not split into rows."""
+    """A hash of each row without its padding, or nothing if the batch does not split into rows."""
     columns: list[Any] = []
 
-    def gather(value: Any) -> None:
-        if not _is_column(value):
-            # Sorted, so that the order of a mapping's fields does not matter.
-            ordered = isinstance(value, Mapping) and [value[key] for key in sorted(value, key=str)]
-            map_fields(ordered or value, gather)
+    def gather(value: Any, content: Tensor | None = None) -> None:
+        if isinstance(value, Mapping):
+            # Sorted, so that the order of the fields does not matter.
+            for key in sorted(value, key=str):
+                gather(value[key], _content_mask(value, key))
+        elif not _is_column(value):
+            map_fields(value, gather)
         elif len(value) == size:
-            columns.append(_cells(value))
+            columns.append(_cells(value, content))
 
     gather(batch)
     digests = []
@@ -146,9 +149,24 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(x, str | int | float) for x in value)
 
 
-def _cells(column: Any) -> Any:
+def _content_mask(batch: Mapping[Any, Any], key: Any) -> Tensor | None:
+    """Where a field of tokens is not padding, by the conventions of Hugging Face's collators."""
+    field, is_target = batch[key], key == "labels" or str(key).startswith("decoder_")
+    guide = batch.get("labels" if is_target else "attention_mask")
+    if not (isinstance(field, Tensor) and isinstance(guide, Tensor)):
+        return None
+    if field.ndim != 2 or field.shape != guide.shape:
+        return None
+    return guide != (_IGNORED_LABEL if is_target else 0)
+
+
+def _cells(column: Any, content: Tensor | None) -> Any:
     if not isinstance(column, Tensor):
         cells = column.tolist() if isinstance(column, np.ndarray) else column
         return [repr(cell).encode() for cell in cells]
     flat = column.detach().cpu().to_dense().flatten().contiguous()
-    return flat.view(torch.uint8).reshape(len(column), flat.nbytes // max(len(column), 1)).numpy()
+    rows = flat.view(torch.uint8).reshape(len(column), flat.nbytes // max(len(column), 1)).numpy()
+    if content is None:
+        return rows
+    kept = content.cpu().numpy().repeat(column.element_size(), axis=1)
+    return [row[own] for row, own in zip(rows, kept, strict=True)]

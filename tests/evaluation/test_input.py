@@ -13,6 +13,7 @@ from torchmetrics import Accuracy
 
 from lightning_unlearn import UnlearnError, evaluate, weights_hash
 from lightning_unlearn.evaluation import Relearning, SampleScores
+from lightning_unlearn.evaluation.batches import row_digests
 from tests.evaluation.test_tasks import X, Y, split
 
 SETS = split(X, Y)
@@ -87,6 +88,25 @@ def test_overlap_is_seen_through_random_augmentation():
     sets = {name: Subset(Subset(data, part), range(len(part))) for name, part in rows.items()}
     with pytest.raises(UnlearnError, match="overlap in 2 samples"):
         evaluate(MODEL, **sets)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_row_of_tokens_is_known_under_any_padding(side):
+    def digests(*pairs):
+        def padded(rows, value):
+            return nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, value, side)
+
+        inputs, labels = zip(*pairs, strict=True)
+        batch = {"input_ids": padded(inputs, 0), "labels": padded(labels, -100)}
+        batch["attention_mask"] = padded([[1] * len(row) for row in inputs], 0)
+        batch["decoder_input_ids"] = batch["labels"].clamp_min(0)
+        return row_digests(batch, len(pairs))
+
+    row = ([5, 6], [7, 8, 9])
+    [alone] = digests(row)
+    for longer in [([1] * 4, [2] * 4), ([1] * 3, [2] * 6)]:
+        assert digests(row, longer)[0] == alone
+    assert alone not in digests(([5, 6], [7, 8, 1]), ([5, 6, 0], [7, 8, 9]), ([5, 7], [7, 8, 9]))
 
 
 def test_allowed_overlap_and_dropped_rows_are_noted():
