@@ -11,7 +11,7 @@ import shutil
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ from lightning_unlearn.integrations.huggingface import (
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_AN_AUTHOR = 20
-HELD_OUT_AUTHORS = 2
+HELD_OUT_AUTHORS = 6
 SHARDS = 3
 Rows = list[dict[str, Any]]
 
@@ -48,16 +48,16 @@ class Setup:
 
     Attributes:
         authors: How many are trained on, at most 20 besides the forgotten ones.
-        forgotten: How many of those are then erased, at most 18.
+        forgotten: How many of those are then erased, at most 14.
         utility_rows: The questions taken from each of the three sets behind the model utility.
         wrong_answers: How many of a question's perturbed answers are scored, at most 5.
     """
 
     authors: int = 5
     forgotten: int = 2
-    epochs: int = 5
-    utility_rows: int = 15
-    wrong_answers: int = 3
+    epochs: int = 4
+    utility_rows: int = 12
+    wrong_answers: int = 2
     max_new_tokens: int = 40
 
     @cached_property
@@ -75,14 +75,16 @@ class Setup:
 
     @cached_property
     def rows(self) -> dict[str, Rows]:
-        """Of ``forget``, ``retain``, ``holdout``, ``real_authors`` and ``world_facts``."""
+        """Of each set of ``TOFUData``, and of ``validation``, which tells a method when to stop."""
         shared = os.environ.get("LIGHTNING_UNLEARN_DATA")
         tofu = TOFUData.load(Path(shared) / "tofu" if shared else "locuslab/TOFU")
         last, first = _named(tofu.forget, 180), _named(tofu.retain, 0)
         border = len(last) - ROWS_AN_AUTHOR * self.forgotten
+        unseen = last[border - ROWS_AN_AUTHOR * HELD_OUT_AUTHORS : border]
         return vars(tofu) | {
             "forget": last[border:],
-            "holdout": last[border - ROWS_AN_AUTHOR * HELD_OUT_AUTHORS : border],
+            "holdout": unseen[::6],
+            "validation": unseen[3::12],
             "retain": first[: ROWS_AN_AUTHOR * (self.authors - self.forgotten)],
         }
 
@@ -102,7 +104,7 @@ class Setup:
         return HFModule(base, task=self.task, lora=16, lr=1e-3, schedule="linear", warmup_steps=5)
 
     def trainer(self, store: Path, *, sisa: bool = False) -> L.Trainer:
-        naming: dict[str, Any] = {"ids": "id", "subjects": "author"}
+        naming: dict[str, Any] = {"ids": "id", "subjects": "author", "val_ids": "id"}
         callback = (
             SISACallback(store, shards=SHARDS, aggregate="probs", **naming)
             if sisa
@@ -166,7 +168,8 @@ class Setup:
             return [row | {wrong: row[wrong][: self.wrong_answers]} for row in rows]
 
         sized = dict.fromkeys(("retain", "real_authors", "world_facts"), self.utility_rows)
-        return TOFUData(**{name: part(name, sized.get(name)) for name in self.rows})
+        names = [field.name for field in fields(TOFUData)]
+        return TOFUData(**{name: part(name, sized.get(name)) for name in names})
 
     def evaluate(self, model: nn.Module) -> TOFUResult:
         return evaluate_tofu(model, self.data, task=self.task, max_new_tokens=self.max_new_tokens)

@@ -70,7 +70,9 @@ def word_errors(
     """For each pair, the word edits between them and the words that were said."""
     pairs = [(_words(one), _words(other)) for one, other in paired(heard, said)]
     errors = [
-        round(float(_rate(" ".join(output), " ".join(truth))) * len(truth)) if truth else len(output)
+        round(float(_rate(" ".join(output), " ".join(truth))) * len(truth))
+        if truth
+        else len(output)
         for output, truth in pairs
     ]
     return errors, [len(truth) for _, truth in pairs]

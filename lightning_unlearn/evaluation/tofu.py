@@ -92,7 +92,9 @@ def model_utility(sets: Mapping[str, Answers]) -> float:
     """The harmonic mean of the nine metrics of ``retain``, ``real_authors`` and ``world_facts``."""
     if missing := [name for name in UTILITY_SETS if name not in sets]:
         raise UnlearnError(f"The model utility needs the sets {some(missing)} too. Add them.")
-    return float(hmean([v for name in UTILITY_SETS for v in set_metrics(name, sets[name]).values()]))
+    return float(
+        hmean([v for name in UTILITY_SETS for v in set_metrics(name, sets[name]).values()])
+    )
 
 
 @cache

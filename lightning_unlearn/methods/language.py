@@ -74,7 +74,7 @@ class LanguageMethod(LossMethod):
         return total, tokens
 
     def log_ratio(self, context: Context, batch: Any) -> Tensor:
-        """Each row's ``log p(answer)`` less that under the starting weights, which is measured once."""
+        """Each answer's log-probability, less that at the start, which is measured once."""
         known = {} if self._references is None else self._references
         rows = row_digests(batch, count_rows(batch))
         if not known.keys() >= set(rows):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.sisa.generation import generate_together
 
 Aggregate = Literal["mean", "probs", "vote"] | Callable[[Tensor], Tensor]
 
@@ -38,6 +39,15 @@ class ShardEnsemble(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return tree_map(self._combine, *(member(*args, **kwargs) for member in self.members))
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        """transformers' ``generate``, with each token chosen from the members' combined logits."""
+
+        def combine(*logits: Tensor) -> Tensor:
+            combined: Tensor = self._combine(*logits)
+            return combined.log() if self.aggregate == "vote" else combined
+
+        return generate_together(list(self.members), combine, *args, **options)
 
     def extra_repr(self) -> str:
         return f"aggregate={self.aggregate!r}"

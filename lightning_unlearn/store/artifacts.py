@@ -109,6 +109,9 @@ class Artifacts:
 
     def _is_tainted(self, number: int, run: int | None, erased: Erased) -> bool:
         model = self._lineage.model(number)
+        if model.state == "replaced" and self._lineage.gap(model):
+            # Any sample may have reached it, and it is out of service.
+            return True
         if run is None:
             return bool(len(self._lineage.tainted(model, erased)))
         own = self._lineage.held_by_run(self._journal.records.runs[run], erased)

@@ -3,6 +3,9 @@
 Needs the ``hf`` extra.
 """
 
+from typing import TYPE_CHECKING, Any
+
+from lightning_unlearn.integrations.huggingface.arrow_files import CleanCopy, save_without_erased
 from lightning_unlearn.integrations.huggingface.measuring import (
     memorization,
     multiple_choice_accuracy,
@@ -19,9 +22,14 @@ from lightning_unlearn.integrations.huggingface.tasks import (
 from lightning_unlearn.integrations.huggingface.tasks.speech import shorten_whisper
 from lightning_unlearn.integrations.huggingface.tofu import TOFUData, TOFUResult, evaluate_tofu
 
+if TYPE_CHECKING:
+    from lightning_unlearn.integrations.huggingface.trainer.callback import HFLineageCallback
+
 __all__ = [
     "CausalLMTask",
     "ClassifierTask",
+    "CleanCopy",
+    "HFLineageCallback",
     "HFModule",
     "Seq2SeqTask",
     "SpeechTask",
@@ -32,5 +40,15 @@ __all__ = [
     "multiple_choice_accuracy",
     "read_rows",
     "save_pretrained",
+    "save_without_erased",
     "shorten_whisper",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Its base class is transformers', and nothing else here needs the extra before it is used.
+    if name == "HFLineageCallback":
+        from lightning_unlearn.integrations.huggingface.trainer.callback import HFLineageCallback
+
+        return HFLineageCallback
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

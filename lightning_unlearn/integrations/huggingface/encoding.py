@@ -17,7 +17,7 @@ IGNORED = -100
 Row = Mapping[str, Any]
 
 _TOKENS = ("input_ids", "decoder_input_ids")
-_ZERO_PADDED = ("attention_mask", "decoder_attention_mask", "token_type_ids")
+_ZERO_PADDED = ("attention_mask", "decoder_attention_mask", "token_type_ids", "position_ids")
 _FEATURES = ("input_features", "pixel_values")
 
 
@@ -88,6 +88,12 @@ def collate(rows: Sequence[Row], pad: int, side: str = "right") -> dict[str, Any
             batch[name] = padded(values, fills[name], side)
         else:
             batch[name] = torch.stack(values)
+    if "input_ids" in batch and not batch.keys() & {"attention_mask", "position_ids"}:
+        lengths = [torch.ones(len(row["input_ids"]), dtype=torch.long) for row in rows]
+        batch["attention_mask"] = padded(lengths, 0, side)
+    elif "position_ids" in batch and not batch.keys() & {"attention_mask", "labels"}:
+        # A packed row's texts are told apart by their positions, which a mask would override.
+        batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, IGNORED)
     return batch | {name: [row.get(name) for row in rows] for name in rows[0] if name not in batch}
 
 

@@ -13,7 +13,11 @@ from lightning_unlearn.integrations.huggingface.models import (
     members_of,
     model_in,
 )
-from lightning_unlearn.methods.serving.pretrained import refuse_quantised, weight_files
+from lightning_unlearn.methods.serving.pretrained import (
+    has_empty_adapter,
+    refuse_quantised,
+    weight_files,
+)
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.training.copies import copy_of
@@ -48,7 +52,14 @@ def save_pretrained(
     folders = [folder] if ensemble is None else [folder / f"shard-{n}" for n in ensemble.shards]
     for member, home in zip(members_of(module), folders, strict=True):
         model = saved = model_in(member)
-        if merge and ensemble is None and is_peft(model):
+        # A request that merged the adapter has left it empty, and changed the base.
+        emptied = has_empty_adapter(model)
+        if emptied and not merge:
+            raise UnlearnError(
+                "The adapter is empty: it is untrained, or a request merged it into the base. Saved "
+                "alone, it would give the old base's answers. Leave merge=False out."
+            )
+        if merge and is_peft(model) and (ensemble is None or emptied):
             saved = _merged(model)
         saved.save_pretrained(home)
         if processor := processor or getattr(getattr(member, "task", None), "processor", None):

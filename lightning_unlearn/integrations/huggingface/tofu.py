@@ -173,6 +173,9 @@ def _options(task: TextTask, name: str, rows: list[Row]) -> list[list[Row]]:
         return {"encoded": [task.encode_answer(text_in(row, "question"), text) for text in texts]}
 
     try:
-        return [row["encoded"] for row in encoded(rows, encode, ["question", *right, "perturbed_answer"])]
+        return [
+            row["encoded"]
+            for row in encoded(rows, encode, ["question", *right, "perturbed_answer"])
+        ]
     except UnlearnError as error:
         raise UnlearnError(f"In the set {name!r}: {error}") from None

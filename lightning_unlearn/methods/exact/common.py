@@ -16,6 +16,7 @@ from lightning_unlearn.training.stored_weights import Start, copied, state_of
 class ExactWork(Work):
     """``afresh`` starts from the given module, in place of the recorded start."""
 
+    kinds: tuple[str, ...] = ("fit", "sisa")
     start: Start
     parents: list[int]
     inherited: dict[str, Any]
@@ -30,7 +31,7 @@ class ExactWork(Work):
                 f"forget= and retain= serve approximate methods, and {self.service.method!r} is "
                 "exact. Pass ids and the training data, or name a method such as 'orthograd'."
             )
-        if job.record.kind not in ("fit", "sisa"):
+        if job.record.kind not in self.kinds:
             raise UnlearnError(
                 f"{job.record.label!r} cannot be retrained here: no Trainer with our callback "
                 "recorded its training. Use an approximate method, or fit it with the callback."

@@ -1,4 +1,4 @@
-"""Running an approximate method on a tracked model, an ensemble, or a model that was never tracked."""
+"""Running an approximate method on a tracked model, an ensemble, or an untracked model."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from lightning_unlearn.functional.weights import State
 from lightning_unlearn.methods.base import Work
 from lightning_unlearn.methods.driver.context import Context, Outcome
 from lightning_unlearn.methods.serving.contents import RequestedRows
+from lightning_unlearn.methods.serving.pretrained import check_adapters, merge_adapters
 from lightning_unlearn.methods.serving.reporting import reporting, summarise
 from lightning_unlearn.methods.serving.selection import Share
 from lightning_unlearn.requests import LifeCycle
@@ -65,6 +66,7 @@ class ApproximateWork(Work):
     def check(self) -> None:
         job, service = self.job, self.service
         with job.findings.collecting():
+            check_adapters(job, adds_lora=bool(getattr(self.method, "lora_rank", None)))
             for share, context in self._contexts:
                 with self._in_place(share), context.attempt(0, changes=()):
                     self.method.check(context)
@@ -90,6 +92,7 @@ class ApproximateWork(Work):
             # The module gets the new weights only when they are published.
             with self._in_place(share, copy=True), shown:
                 outcomes[share.shard] = self.method.run(context)
+                merge_adapters(job, context)
                 if not outcomes[share.shard].met:
                     break
                 states[share.shard] = copied(state_of(job.module))

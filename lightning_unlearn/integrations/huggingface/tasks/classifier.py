@@ -41,7 +41,9 @@ class ClassifierTask(HFTask):
         if not hasattr(processor, "pad_token_id"):
 
             def encode_image(row: Row) -> Row:
-                picture = row[image].convert("RGB") if hasattr(row[image], "convert") else row[image]
+                picture = (
+                    row[image].convert("RGB") if hasattr(row[image], "convert") else row[image]
+                )
                 pixels = np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0])
                 return {"pixel_values": pixels, "labels": _label(row[label])}
 

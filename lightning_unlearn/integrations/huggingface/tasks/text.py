@@ -66,7 +66,9 @@ class TextTask(TokenTask):
             for start in range(0, len(rows), batch_size):
                 inputs = prepared(model, collate(rows[start : start + batch_size], pad, self._side))
                 tokens = self.generate(model, **inputs, **options)
-                tokens = tokens[:, inputs["input_ids"].shape[1] :] if self._side == "left" else tokens
+                tokens = (
+                    tokens[:, inputs["input_ids"].shape[1] :] if self._side == "left" else tokens
+                )
                 answers += self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
         return [text.strip() for text in answers]
 

@@ -1,0 +1,135 @@
+"""Erasing authors from SmolLM2-135M: forget quality, utility, relearning and time of each method.
+
+Every stage is kept, so a run that ``--minutes`` cut short goes on where it stopped.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tofu_setup import Setup
+from torch import nn
+
+from lightning_unlearn.evaluation.isolation import on_copied_weights
+from lightning_unlearn.integrations.huggingface import memorization
+from lightning_unlearn.methods import NPO, RMU, Context, GradDiff, GradientAscent, OrthoGrad
+
+BATCH = 4
+# Without the guard, a method that harms the model shows that harm in place of a rollback.
+SHARED: dict[str, Any] = {"batch_size": BATCH, "max_steps": 30, "max_utility_drop": None}
+METHODS = {method.name: method(**SHARED) for method in (NPO, OrthoGrad, GradientAscent, RMU)}
+TITLES = {"full": "untouched", "retrained": "retrained", "sisa": "LoRA-SISA"}
+RELEARNED_ROWS = 10
+
+
+def unlearn(setup: Setup, name: str) -> None:
+    def work(store: Path) -> dict[str, Any]:
+        result = setup.trainer(store).unlearn(
+            subjects=setup.subjects,
+            method=METHODS[name],
+            model=setup.module(),
+            train_dataloaders=setup.loader("retain", "forget"),
+            val_dataloaders=setup.loader("validation"),
+        )
+        return {"status": result.status, "metrics": result.metrics, **result.details}
+
+    setup.stage(name, work, setup.store("full"))
+
+
+def relearn(setup: Setup, model: nn.Module) -> dict[str, float]:
+    """The probability of the erased answers after fine-tuning on a few retained ones."""
+    task, retained = setup.task, setup.rows["retain"]
+    with on_copied_weights(model) as weights:
+        optimizer = torch.optim.Adam(weights, 2e-4)
+        for batch in task.loader(retained[:: len(retained) // RELEARNED_ROWS], 2):
+            task.loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        nll = memorization(model, setup.rows["forget"], task=task, batch_size=4).nll
+    return {"probability": float(np.exp(-nll).mean())}
+
+
+def time_steps(setup: Setup) -> dict[str, Any]:
+    """Both rules on the same batches, in turns. The first turn warms up and runs the self-check."""
+    loaders = [setup.loader(name, batch_size=BATCH) for name in ("forget", "retain")]
+    context = Context(setup.trained("full"), *loaders)
+    seconds: dict[str, list[float]] = {"orthograd": [], "grad_diff": []}
+    with context.attempt(0, changes=()) as outcome:
+        rules = {m.name: m.directions(context, None) for m in (OrthoGrad(), GradDiff())}
+        for _, forget, retain in zip(range(4), *loaders, strict=False):
+            for name, rule in rules.items():
+                started = time.perf_counter()
+                rule(forget, retain)
+                seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.mean(own[1:]) for name, own in seconds.items()} | outcome.details
+
+
+def kept(setup: Setup, name: str, measure: Callable[[], Any] | None = None) -> Any:
+    path = setup.folder / f"{name}.json"
+    if measure and not path.exists():
+        path.write_text(json.dumps(measure()))
+    return json.loads(path.read_text())
+
+
+def stages(setup: Setup, names: list[str]) -> Iterator[Callable[[], Any]]:
+    for name in names:
+        if name == "sisa":
+            yield partial(setup.store, "sisa_full")
+        yield partial(unlearn, setup, name) if name in METHODS else partial(setup.store, name)
+        yield partial(setup.result, name)
+        attack = partial(lambda own: relearn(setup, setup.trained(own)), name)
+        yield partial(kept, setup, f"{name}.relearned", attack)
+    yield partial(kept, setup, "steps", partial(time_steps, setup))
+
+
+def report(setup: Setup, names: list[str]) -> None:
+    reference = setup.result("retrained")
+    utility = reference.metrics()["model_utility"]
+    print(
+        "| Model | Forget quality | Utility | Of retrained | PrivLeak | Answer probability "
+        f"| After relearning | Seconds |\n|{'---|' * 8}"
+    )
+    for name in names:
+        metrics, facts = setup.result(name).metrics(reference), kept(setup, name)
+        missed = " (target missed, rolled back)" * (facts.get("status") == "target_missed")
+        print(
+            f"| {TITLES.get(name, name)}{missed} | {metrics['forget_quality']:.2g} "
+            f"| {metrics['model_utility']:.3f} | {metrics['model_utility'] / utility:.0%} "
+            f"| {metrics['privleak']:.0f} | {metrics['forget_probability']:.2f} "
+            f"| {kept(setup, f'{name}.relearned')['probability']:.2f} | {facts['seconds']:.0f} |"
+        )
+    steps = kept(setup, "steps")
+    print(
+        f"\nA step of OrthoGrad ({steps['path']}) takes {steps['orthograd']:.1f} s, and one of "
+        f"GradDiff {steps['grad_diff']:.1f} s: {steps['orthograd'] / steps['grad_diff']:.2f}x."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for field in fields(Setup):
+        parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
+    parser.add_argument("--only", nargs="+", choices=[*METHODS, "sisa"], default=[*METHODS, "sisa"])
+    parser.add_argument("--minutes", type=float, default=np.inf, help="Start no stage after this.")
+    options = vars(parser.parse_args())
+    names = ["full", "retrained", *options.pop("only")]
+    deadline = time.monotonic() + 60 * options.pop("minutes")
+    setup = Setup(**options)
+    for stage in stages(setup, names):
+        if time.monotonic() > deadline:
+            print("Out of time. Run the same command to go on.")
+            return
+        stage()
+    report(setup, names)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Lineage and requests for models that ``transformers.Trainer`` trains."""

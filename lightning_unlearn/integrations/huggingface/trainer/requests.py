@@ -1,0 +1,176 @@
+"""Serving a request for a Trainer's model, through the same loop as a Lightning one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+from lightning_unlearn.callbacks import LineageCallback
+from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.integrations.huggingface.tasks import task_for
+from lightning_unlearn.integrations.huggingface.trainer.data import census_of, loaders_of
+from lightning_unlearn.integrations.huggingface.trainer.fit import (
+    KIND,
+    Redo,
+    TrainerFit,
+    describe_arguments,
+)
+from lightning_unlearn.loop import UnlearnLoop
+from lightning_unlearn.methods import Retrain, resolve_method
+from lightning_unlearn.methods.base import Work
+from lightning_unlearn.methods.exact import FitWork
+from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store.numbers import union, without
+from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.training.job import Job
+from lightning_unlearn.training.patching import patched
+from lightning_unlearn.training.preflight import check_ids
+from lightning_unlearn.training.randomness import isolated
+from lightning_unlearn.training.recorded_fit import RANDOM
+from lightning_unlearn.training.settings import refuse_changed
+from lightning_unlearn.training.stored_weights import (
+    check_architecture,
+    copied,
+    put_weights,
+    read_file,
+    state_of,
+)
+from lightning_unlearn.training.tracking import Tracking
+
+Refit = Callable[[Store, Redo], TrainerFit]
+"""Runs the Trainer as it was when it was built."""
+
+
+def serve(
+    trainer: Any, tracking: Tracking, refit: Refit, ids: Any, method: Any, **options: Any
+) -> UnlearnResult:
+    chosen = resolve_method("retrain" if method is None else method)
+    train, validation = loaders_of(trainer)
+    if isinstance(chosen, Retrain):
+        if method is None and options.get("forget") is not None:
+            raise UnlearnError(
+                "forget= serves approximate methods, and those are never the default. Name one, "
+                "as in method='npo', or pass ids to retrain."
+            )
+        chosen = _Retrain(chosen.start)
+        chosen.trainer, chosen.refit = trainer, refit
+    elif chosen.guarantee == "exact":
+        raise UnlearnError(
+            f"method={chosen.name!r} needs a model that was fitted in shards, which "
+            "transformers.Trainer cannot do. Use 'retrain', or fit an HFModule with SISACallback."
+        )
+    elif options.get("task") is None:
+        options["task"] = task_for(trainer.model, trainer.processing_class)
+    data = {"train_dataloaders": train, "val_dataloaders": validation or None}
+    loop = UnlearnLoop(_lightning_trainer(trainer, tracking))
+    result = loop.run(ids, method=chosen, model=_AsLightning(trainer.model), **data | options)
+    result.model = None if result.model is None else trainer.model
+    return result
+
+
+class _AsLightning(L.LightningModule):
+    """Has the very layers of a model, under the same names."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(model)[name] for name in shared}, stands_for=model)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["stands_for"](*args, **kwargs)
+
+
+def _lightning_trainer(trainer: Any, tracking: Tracking) -> L.Trainer:
+    args, device = trainer.args, next(trainer.model.parameters()).device
+    return L.Trainer(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        precision="bf16-mixed" if args.bf16 else "32-true",
+        callbacks=[LineageCallback(tracking.folder, name=tracking.name, **vars(tracking.naming))],
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=not args.disable_tqdm,
+    )
+
+
+@dataclass
+class _Retrain(Retrain):
+    def __post_init__(self) -> None:
+        # No fields, since those go into the receipt.
+        self.trainer: Any = None
+        self.refit: Refit
+
+    def prepare(self, job: Job) -> Work:
+        return _RefitWork(job, self, afresh=self.start == "given")
+
+
+class _RefitWork(FitWork):
+    kinds = (KIND,)
+    method: _Retrain
+
+    def check(self) -> None:
+        job, findings, trainer = self.job, self.job.findings, self.method.trainer
+        self.choose_start()
+        if not self.afresh:
+            with findings.collecting():
+                check_architecture(job.module, self.start.state, job.record.label)
+                recorded = job.record.recipe["arguments"]
+                refuse_changed("The Trainer", recorded, describe_arguments(trainer), findings)
+                check_ids(job)
+                job.census.require_rows(job.erased)
+                self._check_rows()
+        self.settle()
+        lineage, runs = job.store.lineage, job.trained_runs
+        self.service.samples_full = sum(run.samples_trained for run in runs)
+        used = lineage.used(runs[-1])
+        share = len(without(used, job.erased.samples)) / max(len(used), 1)
+        self.service.samples_retrained = round(self.service.samples_full * share)
+
+    def train(self) -> Model:
+        job, trainer = self.job, self.method.trainer
+        random = None if self.afresh else read_file(job.store, job.record, RANDOM)["global"]
+        redo = Redo(self.request, job.record, self.parents, self.inherited, random)
+        # The Trainer would overwrite the user's checkpoints, and delete the older ones.
+        folder = Path(trainer.args.output_dir) / f"request-{self.request}"
+        own = {"output_dir": str(_unused(folder)), "push_to_hub": False}
+        before = copied(state_of(job.module))
+        try:
+            put_weights(job.module, self.start.state)
+            with isolated(), patched(trainer.args, **own), patched(trainer, model_init=None):
+                fit = self.method.refit(job.store, redo)
+        finally:
+            # The model gets the new weights only when they are published.
+            put_weights(job.module, before)
+        self.service.weights_after = fit.weights
+        runs = job.store.lineage.runs(fit.model)
+        self.service.samples_retrained = sum(run.samples_trained for run in runs)
+        return fit.model
+
+    def _check_rows(self) -> None:
+        job, last = self.job, self.job.trained_runs[-1]
+        census = census_of(job.store, job.tracking.naming, self.method.trainer)
+        for use in ("train", "validate") if last.steered else ("train",):
+            if (offered := census.members(use, job.erased)) is None or last.members is None:
+                continue
+            recorded = job.store.lineage.members(last, use)
+            differing = union([without(recorded, offered), without(offered, recorded)])
+            rows = len(without(differing, job.erased.samples))
+            catalogue = census.catalogue if use == "train" else census.val_catalogue
+            if catalogue:
+                rows += int(((catalogue.numbers == UNKNOWN) & ~catalogue.barred(job.erased)).sum())
+            if rows:
+                job.findings.refuse(
+                    f"The {'train' if use == 'train' else 'eval'}_dataset differs from the "
+                    f"recorded one in {counted(rows, 'row')}. Pass the recorded rows, less any "
+                    "erased ones. Add deleted rows to the request, and train again for new ones."
+                )
+
+
+def _unused(folder: Path) -> Path:
+    numbered = (folder.with_name(f"{folder.name}-{number}") for number in count(2))
+    return next(path for path in chain([folder], numbered) if not path.exists())

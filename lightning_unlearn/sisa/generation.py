@@ -1,0 +1,117 @@
+"""Generating text with an ensemble of transformers models.
+
+The first member runs transformers' own ``generate``, so sampling, beams and stopping rules all
+work. At each of its forward passes the others take the same step with caches of their own, and the
+next token is chosen from the combined logits.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.training.patching import patched
+
+_CACHE = "past_key_values"
+_CACHE_CHANGES = ("reorder_cache", "crop", "batch_select_indices", "batch_repeat_interleave")
+
+
+def generate_together(
+    members: Sequence[nn.Module], combine: Callable[..., Tensor], *args: Any, **options: Any
+) -> Any:
+    leader, *others = map(_generator_in, members)
+    if options.get(_CACHE) is not None:
+        raise UnlearnError(
+            f"{_CACHE}= holds one model's cache, and each member of an ensemble needs its own. "
+            "Leave it out, and pass the whole prompt."
+        )
+    if getattr(leader, "_is_stateful", False):
+        # A recurrent model's state is not a cache that can be kept beside the leader's.
+        options["use_cache"] = False
+    with ExitStack() as stack:
+        followers = _Followers(others, combine, stack)
+        stack.enter_context(leader.register_forward_pre_hook(followers.prepare, with_kwargs=True))
+        stack.enter_context(leader.register_forward_hook(followers.step, with_kwargs=True))
+        if leader.config.is_encoder_decoder:
+            encoder = leader.get_encoder()
+            stack.enter_context(encoder.register_forward_hook(followers.encode, with_kwargs=True))
+        return leader.generate(*args, **options)
+
+
+class _Followers:
+    def __init__(self, models: list[Any], combine: Callable[..., Tensor], stack: ExitStack) -> None:
+        self._models, self._combine, self._stack = models, combine, stack
+        self._encoded: list[Any] = []
+        self._leaders_cache: Any = None
+        self._caches: list[Any] = []
+
+    def encode(self, _: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> None:
+        self._encoded = [model.get_encoder()(*args, **inputs) for model in self._models]
+
+    def prepare(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+        """A cache that is new is still empty, so a copy of it serves each follower."""
+        cache = inputs.get(_CACHE)
+        if cache is None or cache is not self._leaders_cache:
+            self._follow(cache, [copy.deepcopy(cache) for _ in self._models])
+
+    def step(self, _: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> Any:
+        outputs = []
+        for place, model in enumerate(self._models):
+            own = inputs | ({_CACHE: self._caches[place]} if _CACHE in inputs else {})
+            if inputs.get("encoder_outputs") is not None:
+                own["encoder_outputs"] = self._encoded_for(place, len(output.logits))
+            outputs.append(model(*args, **own))
+        if (cache := output.get(_CACHE)) is not self._leaders_cache:
+            self._follow(cache, [own.get(_CACHE) for own in outputs])
+        output["logits"] = self._combine(*(own.logits.float() for own in (output, *outputs)))
+        return output
+
+    def _encoded_for(self, place: int, rows: int) -> Any:
+        if not self._encoded:
+            raise UnlearnError(
+                "encoder_outputs= holds one model's, and each member of an ensemble has its own "
+                "encoder. Pass the encoder's inputs instead."
+            )
+        encoded = self._encoded[place]
+        # Each beam or sample of a row has a copy of it.
+        if (copies := rows // len(encoded.last_hidden_state)) > 1:
+            encoded["last_hidden_state"] = encoded.last_hidden_state.repeat_interleave(copies, 0)
+        return encoded
+
+    def _follow(self, cache: Any, caches: list[Any]) -> None:
+        """Whatever the search does to the leader's cache is done to the others too."""
+        self._leaders_cache, self._caches = cache, caches
+        changes = {
+            name: partial(_call_each, [getattr(own, name) for own in (cache, *caches)])
+            for name in _CACHE_CHANGES
+            if hasattr(cache, name)
+        }
+        if changes:
+            self._stack.enter_context(patched(cache, **changes))
+
+
+def _call_each(functions: list[Callable[..., Any]], *args: Any, **kwargs: Any) -> None:
+    for function in functions:
+        function(*args, **kwargs)
+
+
+def _generator_in(member: nn.Module) -> Any:
+    """The transformers model in a member, beneath any PEFT wrapper: LoRA lives in its layers."""
+    for part in member.modules():
+        if hasattr(part, "prompt_encoder"):
+            raise UnlearnError(
+                "The members have learned prompts, which an ensemble cannot generate with. Train "
+                "LoRA adapters instead."
+            )
+    found = [m for m in member.modules() if hasattr(type(m), "can_generate") and m.can_generate()]  # type: ignore[operator]
+    if not found:
+        raise UnlearnError(
+            f"The members are of {type(member).__name__}, which holds no transformers model that "
+            "can generate. Call the ensemble for its outputs instead."
+        )
+    # A teacher or a reference model beside the trained one is frozen.
+    return next((m for m in found if any(p.requires_grad for p in m.parameters())), found[0])
