@@ -81,9 +81,7 @@ class Fit:
         present = clients.present()
         refused = self._refused(present)
         if untold := sorted(refused - self._told):
-            warn(
-                f"Leaving {counted(len(untold), 'erased client')} out of the fit: {some(untold)}."
-            )
+            warn(f"Leaving {counted(len(untold), 'erased client')} out of the fit: {some(untold)}.")
             self._told |= refused
         names = [name for name in present if name not in refused]
         if not names:

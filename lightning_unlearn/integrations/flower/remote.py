@@ -86,7 +86,9 @@ class GridClients:
             for node, name in names.items()
         ]
         replies = self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
-        return {names[r.metadata.src_node_id]: r for r in replies if r.metadata.src_node_id in names}
+        return {
+            names[r.metadata.src_node_id]: r for r in replies if r.metadata.src_node_id in names
+        }
 
     def _update(self, name: str, reply: Message | None) -> Update | Dropout:
         if reply is None:

@@ -57,7 +57,7 @@ class UnlearningFedAvg(FedAvg):
         local_epochs: For apps from ``client_app``. Others find it in the config, as
             ``"unlearn-epochs"``.
         seed: With the round and the client's name, it decides who is chosen and each client's seed.
-        connect_timeout: Seconds to wait for a new node's name, and for clients that a request needs.
+        connect_timeout: Seconds to wait for a node's name, and for clients that a request needs.
         options: Those of ``FedAvg``. The fractions are each client's chance to be chosen, and
             ``min_train_nodes`` only adds to the wait for nodes: filling a round up would make one
             client's part depend on another's.
@@ -235,6 +235,7 @@ class UnlearningFedAvg(FedAvg):
         order = replace(order, seed=derived_seed("evaluation", order.seed))
         chosen = filter(order.chooses, fit.admitted(clients))
         names = [name for name in chosen if clients.roster.nodes[name].evaluates]
-        configs = dict.fromkeys(names, {**(config or {}), "server-round": fit.done})
+        shared = {**(config or {}), "server-round": fit.done}
+        configs = dict.fromkeys(names, shared)
         replies = clients.exchange("evaluate", fit.state, configs, str(fit.done))
         return self.aggregate_evaluate(fit.done, list(replies.values()))
