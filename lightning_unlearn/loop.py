@@ -6,17 +6,14 @@ from typing import Any, Literal
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.weights import weights_hash
-from lightning_unlearn.methods import SISA, Method, Retrain, resolve_method
-from lightning_unlearn.methods.base import Work
-from lightning_unlearn.requests import LifeCycle, UnlearnResult, open_request
-from lightning_unlearn.sisa.binding import as_template, bound_ensemble
-from lightning_unlearn.training.checkpoints import CheckpointWatch
+from lightning_unlearn.methods import Method, resolve_method
+from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.serving import Call, adopt_from_store, serve
+from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.training.children import Sources
 from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.packages import from_package_of, require_one_process
-from lightning_unlearn.training.preflight import check_subjects, note_unchecked_validation
+from lightning_unlearn.training.launching import on_every_rank, spawns
+from lightning_unlearn.training.packages import from_package_of, require_supported_strategy
 from lightning_unlearn.training.tasks import Task
 from lightning_unlearn.training.tracking import Tracking, tracking_of
 
@@ -64,87 +61,34 @@ class UnlearnLoop:
             waive: Checks to overrule, of ``"settings"``, ``"rows"`` and ``"starting_state"``.
         """
         trainer = self.trainer
-        require_one_process(trainer)
+        require_supported_strategy(trainer)
         chosen = None if method is None else resolve_method(method)
-        findings = Findings(waive)
-        tracking = tracking_of(trainer, model) or Tracking()
         if forget is not None and chosen is None:
             raise UnlearnError(
                 "forget= serves approximate methods, and those are never the default. Name one, "
                 "as in method='orthograd', or pass ids for an exact method."
             )
-        approximate = chosen is not None and chosen.guarantee != "exact"
-        store = tracking.open(trainer, create=approximate and forget is not None)
-        with open_request(store, ids, subjects, unknown=unknown, dry_run=dry_run) as cycle:
-            if not (cycle.ids or cycle.subjects or forget is not None):
-                raise UnlearnError("The request names nothing to erase. Pass ids or subjects=.")
-            record = store.lineage.find(tracking.name)
-            sources = Sources(train_dataloaders, val_dataloaders, datamodule)
-            job = Job(
-                trainer,
-                tracking,
-                store,
-                record,
-                cycle.own,
-                cycle.erased,
-                model,
-                sources,
-                findings,
-                task,
-                forget,
-                retain,
-            )
-            if chosen is None:
-                chosen = SISA() if job.record.kind == "sisa" else Retrain()
-            return self._serve(cycle, chosen.prepare(job), purge)
-
-    def _serve(self, cycle: LifeCycle, work: Work, purge: bool) -> UnlearnResult:
-        job, service = work.job, work.service
-        with as_template(job.given_module):
-            if cycle.subjects:
-                check_subjects(job)
-            if needed := work.is_needed(cycle):
-                work.check()
-            elif job.model:
-                note_unchecked_validation(job)
-            job.findings.settle()
-            if needed and cycle.dry_run:
-                service.weights_after = None
-                cycle.leave_unchanged(service, job.model)
-            elif needed:
-                self._execute(cycle, work)
-            current = None if cycle.dry_run else self._adopt(work)
-        result = cycle.finish([] if needed else [service], purge=purge)
-        result.model = _if_current(job) if cycle.dry_run else current
+        tracking = tracking_of(trainer, model) or Tracking()
+        sources = Sources(train_dataloaders, val_dataloaders, datamodule)
+        if spawned := spawns(trainer):
+            # The ranks are new processes, which remember no fit.
+            model = tracking.module if model is None else model
+            sources = sources.filled_from(tracking.sources)
+        call = Call(
+            ids=distinct_ids(ids),
+            subjects=distinct_ids(subjects, "subjects"),
+            method=chosen,
+            task=task,
+            sources=sources,
+            forget=forget,
+            retain=retain,
+            unknown=unknown,
+            dry_run=dry_run,
+            purge=purge,
+            findings=Findings(waive),
+        )
+        result = on_every_rank(trainer, serve, {"call": call, "module": model})
+        if spawned and model is not None and not dry_run:
+            tracking.module, tracking.sources = model, sources
+            result.model = adopt_from_store(trainer, tracking, model)
         return result
-
-    def _execute(self, cycle: LifeCycle, work: Work) -> None:
-        status = "failed"
-        try:
-            if draft := work.execute(cycle.record()):
-                cycle.publish(work.service, draft)
-            else:
-                cycle.leave_unchanged(work.service, work.job.model)
-            status = "success"
-        finally:
-            for logger in self.trainer.loggers:
-                logger.finalize(status)
-
-    def _adopt(self, work: Work) -> nn.Module | None:
-        """Leave the module and the Trainer with the current weights, ready for the next call."""
-        job = work.job
-        model = job.store.lineage.find(work.service.name)
-        if job.given_module is None or model is None or model.weights is None:
-            return job.given_module if model is None else None
-        current = work.adopt(model)
-        job.tracking.module, job.tracking.sources = job.module, job.sources
-        CheckpointWatch.on(self.trainer, job.store, sharded=model.kind == "sisa")
-        return current
-
-
-def _if_current(job: Job) -> nn.Module | None:
-    """A dry run loads nothing, so it returns the module only if that already is the model."""
-    module: nn.Module | None = job.given_module
-    if module is None or job.model is None:
-        return module
-    return bound_ensemble(module) or module if weights_hash(module) == job.model.weights else None

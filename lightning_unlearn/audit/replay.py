@@ -4,17 +4,30 @@ import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, run_check
-from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, sha256
+from lightning_unlearn.audit.evidence import (
+    LIGHTNING_KINDS,
+    Evidence,
+    name_of,
+    open_evidence,
+    sha256,
+)
 from lightning_unlearn.audit.rehearsal import weights_kept
-from lightning_unlearn.audit.replayed_runs import mismatch, replay_fit, replay_shards
+from lightning_unlearn.audit.replayed_runs import (
+    mismatch,
+    replay_fit,
+    replay_shards,
+    replay_solving,
+)
 from lightning_unlearn.audit.weights_check import last_runs, weight_roles
 from lightning_unlearn.errors import counted, some
 from lightning_unlearn.functional.weights import weights_hash
+from lightning_unlearn.requests.sweep import MERGED
 from lightning_unlearn.sisa.binding import as_template
 from lightning_unlearn.store import Erased, Model
 from lightning_unlearn.store.erasures import FOREVER
@@ -22,7 +35,10 @@ from lightning_unlearn.store.numbers import contains, union, within
 from lightning_unlearn.training.children import Sources
 from lightning_unlearn.training.findings import Findings
 from lightning_unlearn.training.job import Job
+from lightning_unlearn.training.launching import on_every_rank
 from lightning_unlearn.training.preflight import check_against_record
+from lightning_unlearn.training.ranks import ranks_of, share_among_ranks
+from lightning_unlearn.training.settings import processes_behind
 from lightning_unlearn.training.stored_weights import Start, published_state, read_weights, state_of
 from lightning_unlearn.training.tracking import Tracking, tracking_of
 
@@ -39,6 +55,25 @@ class Replay:
     waive: Collection[str]
     catch_probability: float | None = None
     notes: list[str] = field(default_factory=list)
+
+    def run_on_every_rank(self, evidence: Evidence) -> list[Check]:
+        """Training that was data-parallel replays only on as many processes."""
+        if self.trainer.world_size == 1:
+            return self.run(evidence)
+        if tracking := tracking_of(self.trainer, self.module):
+            self.module = tracking.module if self.module is None else self.module
+            self.sources = self.sources.filled_from(tracking.sources)
+        given = {"receipt": evidence.receipt, "folder": evidence.now.path, "module": self.module}
+        outcome = on_every_rank(self.trainer, self._run_on_rank, given)
+        checks, self.catch_probability, self.notes = outcome
+        return checks
+
+    def _run_on_rank(
+        self, trainer: Any, receipt: dict[str, Any], folder: Path, module: Any
+    ) -> tuple[list[Check], float | None, list[str]]:
+        evidence, self.module = open_evidence(receipt, folder), module
+        share_among_ranks(trainer, evidence.now)
+        return self.run(evidence), self.catch_probability, self.notes
 
     def run(self, evidence: Evidence) -> list[Check]:
         findings, tracking = Findings(self.waive), tracking_of(self.trainer, self.module)
@@ -90,6 +125,9 @@ class Replay:
 
     def _check_inputs(self, job: Job, evidence: Evidence) -> str:
         start = Start.of(job.store, job.record)
+        if (needed := processes_behind(job.record)) not in (1, ranks_of(job.store).size):
+            detail = f"{job.record.label!r} was trained by {needed} processes together."
+            raise Finding(f"{detail} Replay it with a Trainer that has as many.", "inconclusive")
         check_against_record(job, job.store.lineage.runs(job.record), start)
         if refusals := list(dict.fromkeys(job.findings.refusals)):
             raise mismatch(job, job.record, " ".join(refusals))
@@ -106,7 +144,11 @@ class Replay:
         if not runs or not all(run.plan and run.finished for run in runs):
             raise Finding(f"Not all training behind {job.record.label!r} had a plan and finished.")
         _require_signed_weights(job, signed)
-        seed = secrets.randbits(63) if self.seed is None else self.seed
+        seed = (
+            ranks_of(job.store).lead(partial(secrets.randbits, 63))
+            if self.seed is None
+            else self.seed
+        )
         by_lot = sorted(runs, key=lambda run: sha256(f"{seed}\n{run.id}".encode()))
         drawn = {run.id for run in by_lot[: self.stages]}
         if job.record.kind == "sisa":
@@ -178,7 +220,9 @@ def _require_signed_weights(job: Job, signed: Model) -> None:
     start, last = Start.of(store, model), last_runs(store, model)
     if (model.runs, start.hash) != (signed.runs, signed.recipe["start"]):
         raise Finding(f"The runs or the start of {model.label!r} are not the receipt's.")
-    if last.keys() != set(weight_roles(model)):
+    if model.recipe.get(MERGED):
+        replay_solving(job, start)
+    elif last.keys() != set(weight_roles(model)):
         raise Finding(f"The weights files of {model.label!r} are not one for each of its shards.")
     for role, run in last.items():
         if weights_hash(read_weights(store, model, start, role)) != run.weights:

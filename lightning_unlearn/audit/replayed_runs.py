@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,7 +13,9 @@ from lightning_unlearn.audit.evidence import name_of, sha256
 from lightning_unlearn.functional.tree import from_bytes
 from lightning_unlearn.functional.weights import digest_of, weights_hash
 from lightning_unlearn.requests.sweep import stage_role
+from lightning_unlearn.sisa.loading import assemble
 from lightning_unlearn.sisa.recorded import recorded_plan, runs_by_shard, shards_for
+from lightning_unlearn.sisa.ridge import RidgeProbe
 from lightning_unlearn.sisa.shards import TrainedStage
 from lightning_unlearn.store import Model, Run
 from lightning_unlearn.training import refit, settings
@@ -57,6 +60,27 @@ def replay_shards(job: Job, drawn: set[int]) -> None:
                 replayed = _replay_run(job, run, train).file
                 if run is not runs[-1] and sha256(replayed) != run.checkpoint:
                     _require_same_learning(job, run, replayed)
+
+
+def replay_solving(job: Job, start: Start) -> None:
+    """A ridge head is not a run's result: it must follow from the sums that the runs ended with."""
+    model = job.record
+    if not isinstance(job.module, RidgeProbe):
+        raise Finding(f"{model.label!r} is recorded as solved from sums, and is no RidgeProbe.")
+
+    def recorded_sums(run: Run) -> Any:
+        sums = from_bytes(_checkpoint(job, run))
+        if weights_hash(sums) != run.weights:
+            raise Finding(f"The stored sums are not what {name_of(run)} ended with.")
+        return sums
+
+    parts = ((shard, recorded_sums(runs[-1])) for shard, runs in runs_by_shard(job).items())
+    with _threads_of(model):
+        solved = weights_hash(assemble(job.module, start, parts, "mean"))
+    if solved != model.weights:
+        raise mismatch(
+            job, model, f"The shards' sums do not solve to the weights of {model.label!r}."
+        )
 
 
 def _checkpoint(job: Job, run: Run) -> bytes:

@@ -106,7 +106,7 @@ def verify(
         from lightning_unlearn.training.children import Sources
 
         replay = Replay(trainer, model, Sources(*sources), stages, seed, waive)
-        verification.checks += replay.run(evidence)
+        verification.checks += replay.run_on_every_rank(evidence)
         verification.catch_probability = replay.catch_probability
         verification.notes += replay.notes
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, sha256
-from lightning_unlearn.requests.sweep import START, WEIGHTS, member_role, stage_role
+from lightning_unlearn.requests.sweep import MERGED, START, WEIGHTS, member_role, stage_role
 from lightning_unlearn.store import Model, Run, Store
 
 Digests = dict[str, str | None]
@@ -52,7 +52,9 @@ def weight_roles(model: Model) -> list[str]:
 
 
 def last_runs(store: Store, model: Model) -> dict[str, Run]:
-    """For each weights file's role, the run that should have written it."""
+    """The run that should have written each weights file, by role. A ridge head has none."""
+    if model.recipe.get(MERGED):
+        return {}
     runs = sorted(store.lineage.runs(model), key=lambda run: (run.slice or 0, run.id))
     return {WEIGHTS if run.shard is None else member_role(run.shard): run for run in runs}
 

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_unlearn.callbacks.base import TrackingCallback
 from lightning_unlearn.sisa.ensemble import Aggregate
 from lightning_unlearn.sisa.fitting import ShardedFit
-from lightning_unlearn.sisa.plan import Sharding
+from lightning_unlearn.sisa.plan import Reusing, Sharding
 from lightning_unlearn.sisa.serving import EnsembleUse
 from lightning_unlearn.store import Store
 from lightning_unlearn.training.census import Naming
@@ -31,6 +31,11 @@ class SISACallback(TrackingCallback):
         erasure_risk: Each row's chance of deletion from 0 to 1, given like ``ids``. A row goes to
             slice ``floor(risk * slices)``, so likely deletions are the cheapest.
         model_factory: Builds a new module, for one that cannot be copied.
+        reuse: Which stages of the name's last fit a new one keeps. ``"interrupted"`` resumes a fit
+            that did not finish; ``"unchanged"`` also takes in new rows, and trains only the shards
+            that get some; ``"nothing"`` starts again.
+        data_parallel: Under DDP, train each shard on all ranks together, instead of giving each
+            rank whole shards. The weights then depend on the number of ranks.
         schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard.
     """
 
@@ -49,9 +54,13 @@ class SISACallback(TrackingCallback):
         subjects: Any = None,
         val_ids: Any = None,
         val_subjects: Any = None,
+        reuse: Reusing = "interrupted",
+        data_parallel: bool = False,
         schedule_steps: int = 1000,
     ) -> None:
-        sharding = Sharding(shards, slices, seed, schedule_steps, aggregate, erasure_risk)
+        sharding = Sharding(
+            shards, slices, seed, schedule_steps, aggregate, erasure_risk, reuse, data_parallel
+        )
         naming = Naming(ids, subjects, val_ids, val_subjects)
         super().__init__(Tracking(store, name, naming, sharding, model_factory))
         self._fit: ShardedFit | None = None

@@ -280,6 +280,7 @@ class LifeCycle:
             seconds=time.perf_counter() - self._started,
             receipt=receipts[-1] if receipts and status == "nothing_to_do" else None,
             leftovers=[leftover.path for leftover in found if leftover not in gone],
+            unpurgeable=[leftover.path for leftover in found if leftover.digest is None],
             purged=[leftover.path for leftover in purged],
             outstanding=[model.label for model in holders if model.id not in served],
             unknown=self.unknown,

@@ -4,6 +4,8 @@ from lightning_unlearn.store import Erased, Model, Store
 
 START = "start"
 WEIGHTS = "weights"
+MERGED = "merged"
+"""In a recipe: the shards hold sums, from which one model's weights are solved."""
 
 
 def stage_role(run: int) -> str:

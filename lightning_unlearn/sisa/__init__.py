@@ -2,5 +2,6 @@
 
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.loading import load
+from lightning_unlearn.sisa.ridge import RidgeProbe
 
-__all__ = ["ShardEnsemble", "load"]
+__all__ = ["RidgeProbe", "ShardEnsemble", "load"]

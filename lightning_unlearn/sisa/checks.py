@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from lightning_unlearn.errors import some
 from lightning_unlearn.sisa.plan import Sharding
+from lightning_unlearn.sisa.ridge import RidgeProbe
 from lightning_unlearn.store.numbers import as_set
 from lightning_unlearn.training.census import Census
 from lightning_unlearn.training.copies import built_by, require_copyable
@@ -28,8 +29,14 @@ _MUST_STAY = {
 _UNFIT_CALLBACKS = classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
 
 
-def check_trainer(trainer: Any, sharding: Sharding, findings: Findings) -> None:
+def check_trainer(trainer: Any, module: Any, sharding: Sharding, findings: Findings) -> None:
     flags = flags_of(trainer)
+    if isinstance(module, RidgeProbe) and (sharding.slices > 1 or sharding.processes > 1):
+        findings.refuse(
+            "A RidgeProbe sums each shard in one pass and one process, so it cannot honour "
+            f"slices={sharding.slices}, data_parallel={sharding.data_parallel}. Leave them out, "
+            "and use more shards instead."
+        )
     for name, default in _MUST_STAY.items():
         if flags[name] != default or (name == "limit_train_batches" and type(flags[name]) is int):
             findings.refuse(
@@ -47,10 +54,7 @@ def check_trainer(trainer: Any, sharding: Sharding, findings: Findings) -> None:
                 f"SISA cannot honour {type(callback).__name__}: it would carry every shard's data "
                 "into the others. Tune beforehand, and pass the values that it found."
             )
-        elif (
-            isinstance(callback, classes("callbacks.Timer"))
-            and callback.time_remaining() is not None
-        ):  # type: ignore[attr-defined]
+        elif isinstance(callback, classes("callbacks.Timer")) and vars(callback)["_duration"]:
             findings.refuse(
                 f"SISA cannot honour max_time: it would cut shards short. Remove it, {_OR_LINEAGE}."
             )

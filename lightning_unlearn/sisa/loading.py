@@ -1,16 +1,18 @@
 """A store's current weights, as a model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, counted, warn
 from lightning_unlearn.functional.weights import State
-from lightning_unlearn.requests.sweep import member_role
+from lightning_unlearn.requests.sweep import MERGED, member_role, stage_role
 from lightning_unlearn.sisa.binding import as_template, bind
 from lightning_unlearn.sisa.ensemble import Aggregate, ShardEnsemble
+from lightning_unlearn.sisa.restarts import stages_by_shard
+from lightning_unlearn.sisa.ridge import RidgeProbe
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.training.copies import built_by, copy_of
 from lightning_unlearn.training.randomness import isolated
@@ -31,31 +33,40 @@ def load(
     *,
     aggregate: Aggregate | None = None,
     model_factory: Callable[[], nn.Module] | None = None,
+    without_tainted: bool = False,
 ) -> nn.Module:
     """The current weights of ``name``, in evaluation mode.
 
     ``model`` gives the architecture and is updated in place. After SISA the result is a
-    ``ShardEnsemble``, which ``model`` then answers with too.
+    ``ShardEnsemble``, which ``model`` then answers with too. During a request it has all of the
+    old weights or all of the new.
 
     Args:
         aggregate: In place of the recorded one. A function is not stored, so pass it again.
         model_factory: Builds each member, for a module that cannot be copied.
+        without_tainted: Leave out the shards that hold erased samples, while they retrain.
     """
     if not isinstance(model, nn.Module) or isinstance(model, ShardEnsemble):
         raise UnlearnError(
             f"model is a {type(model).__name__}. Pass a newly built module of the trained class."
         )
     opened = Store(store)
-    # One snapshot of the ledger: a request cannot delete these files until it is read.
-    with opened.journal.ledger.transaction(write=False):
-        opened.journal.refresh()
-        record = opened.lineage.require(name)
-        with as_template(model):
-            if hasattr(model, "configure_model"):
-                model.configure_model()  # type: ignore[operator]
-            loaded = load_version(opened, record, model, aggregate, model_factory)
-        held = len(opened.lineage.held(record, opened.erasures.all()))
-    if held:
+    with as_template(model):
+        if hasattr(model, "configure_model"):
+            model.configure_model()  # type: ignore[operator]
+        while True:
+            record = opened.lineage.require(name)
+            files, held = record.files, len(opened.lineage.held(record, opened.erasures.all()))
+            left_out = _tainted_shards(opened, record) if held and without_tainted else ()
+            try:
+                loaded = load_version(opened, record, model, aggregate, model_factory, left_out)
+                break
+            except UnlearnError:
+                # Readers take no lock, so a request may have deleted these files meanwhile.
+                opened.journal.refresh()
+                if record.files == files:
+                    raise
+    if held and not without_tainted:
         warn(
             f"{record.label!r} still holds {counted(held, 'erased sample')}. Unlearn or retire it."
         )
@@ -69,10 +80,11 @@ def load_version(
     module: nn.Module,
     aggregate: Aggregate | None = None,
     factory: Callable[[], Any] | None = None,
+    left_out: Collection[int] = (),
 ) -> nn.Module:
     """Put a version's weights into an unbound ``module``, or bind its ensemble to it."""
     start = Start.of(store, record)
-    if not shards_of(record) or record.weights is None:
+    if not (shards_of(record) or left_out) or record.weights is None:
         state = read_weights(store, record, start)
         check_architecture(module, state, record.label)
         put_weights(module, state)
@@ -84,34 +96,51 @@ def load_version(
             "Pass it as aggregate=."
         )
     check_architecture(module, start.state, record.label)
-    ensemble = ensemble_of(store, record, module, start, aggregate, factory)
-    bind(module, ensemble)
-    return ensemble
+    return answer_with(module, combined(store, record, module, start, aggregate, factory, left_out))
 
 
-def ensemble_of(
+def answer_with(module: nn.Module, whole: nn.Module) -> nn.Module:
+    """A solved module is itself the whole."""
+    if isinstance(whole, ShardEnsemble):
+        bind(module, whole)
+    return whole
+
+
+def combined(
     store: Store,
     record: Model,
     template: nn.Module,
     start: Start,
     aggregate: Aggregate,
     factory: Callable[[], Any] | None = None,
-) -> ShardEnsemble:
-    changes = {shard: read_file(store, record, member_role(shard)) for shard in shards_of(record)}
-    return assemble(template, start, changes, aggregate, factory)
+    left_out: Collection[int] = (),
+) -> nn.Module:
+    """What a version's stored shards make together."""
+    if record.recipe.get(MERGED):
+        roles = {s: stage_role(runs[-1].id) for s, runs in stages_by_shard(store, record).items()}
+    else:
+        roles = {shard: member_role(shard) for shard in shards_of(record)}
+    parts = ((s, read_file(store, record, role)) for s, role in roles.items() if s not in left_out)
+    return assemble(template, start, parts, aggregate, factory)
 
 
 def assemble(
     template: nn.Module,
     start: Start,
-    changes: dict[int, State],
+    parts: Iterable[tuple[int, State]],
     aggregate: Aggregate,
     factory: Callable[[], Any] | None = None,
-) -> ShardEnsemble:
-    """An ensemble from what each shard changed. Frozen parameters are held once."""
+) -> nn.Module:
+    """An ensemble from what each shard changed, or a ``RidgeProbe`` solved from their sums.
+
+    Frozen parameters are held once.
+    """
     put_weights(template, start.state)
-    members = []
-    for changed in changes.values():
+    if isinstance(template, RidgeProbe):
+        template.solve(sums for _, sums in parts)
+        return template
+    members = {}
+    for shard, changed in parts:
         if factory:
             with isolated():
                 member = built_by(factory, template)
@@ -120,5 +149,18 @@ def assemble(
             frozen = [n for n, p in template.named_parameters() if not p.requires_grad]
             member = copy_of(template, sharing=set(frozen) - changed.keys())
         put_weights(member, changed)
-        members.append(member)
-    return ShardEnsemble(members, aggregate, changes).eval()
+        members[shard] = member
+    return ShardEnsemble(members.values(), aggregate, members).eval()
+
+
+def _tainted_shards(store: Store, record: Model) -> set[int]:
+    lineage, erased = store.lineage, store.erasures.all()
+    runs = lineage.runs(record)
+    tainted = {run.shard for run in runs if len(lineage.held_by_run(run, erased))}
+    inherited = len(lineage.inherited(record, erased, "approximate"))
+    if record.kind != "sisa" or inherited or None in tainted or tainted >= {r.shard for r in runs}:
+        raise UnlearnError(
+            f"without_tainted=True leaves nothing of {record.label!r}: all of it holds erased "
+            "samples. Wait for the request, or finish it with trainer.unlearn."
+        )
+    return {shard for shard in tainted if shard is not None}

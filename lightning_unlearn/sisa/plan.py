@@ -7,21 +7,22 @@ stage depends on a later slice, so deleting a sample changes nothing before its 
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.sisa.ensemble import Aggregate, check_aggregate
 from lightning_unlearn.store.ids import encoded, hash_each, pages_of
 from lightning_unlearn.store.numbers import Numbers
 from lightning_unlearn.training.stage import Stage
 
 Hashes = NDArray[np.uint64]
+Reusing = Literal["interrupted", "unchanged", "nothing"]
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Sharding:
     schedule_steps: int = 1000
     aggregate: Aggregate = "mean"
     erasure_risk: Any = None
+    reuse: Reusing = "interrupted"
+    data_parallel: bool = False
+    processes: int = 1
+    """How many train one shard together."""
 
     def __post_init__(self) -> None:
         for name, least in (("shards", 1), ("slices", 1), ("seed", 0), ("schedule_steps", 1)):
@@ -42,11 +47,17 @@ class Sharding:
                 )
             setattr(self, name, int(value))
         check_aggregate(self.aggregate)
+        if self.reuse not in (options := get_args(Reusing)):
+            raise UnlearnError(f"reuse={self.reuse!r} is not an option. Use {some(options)}.")
+
+    def on(self, trainer: Any) -> "Sharding":
+        return replace(self, processes=trainer.world_size if self.data_parallel else 1)
 
     @property
     def shaping(self) -> dict[str, int]:
         """The settings that decide the weights."""
-        return {n: getattr(self, n) for n in ("shards", "slices", "seed", "schedule_steps")}
+        names = ("shards", "slices", "seed", "schedule_steps", "processes")
+        return {name: getattr(self, name) for name in names}
 
 
 def hashes_of(seed: int, purpose: str, texts: Iterable[str]) -> Hashes:
@@ -102,9 +113,12 @@ def stage_ends(epochs: int, slices: int) -> list[int]:
 
 @dataclass
 class Batching:
+    """``size`` is that of all ranks together. ``one_pass`` visits each row exactly once."""
+
     epochs: int
     size: int
     drop_last: bool
+    one_pass: bool = False
 
 
 @dataclass
@@ -174,6 +188,10 @@ class ShardPlan:
         """
         batching, slices = self._batching, self._sharding.slices
         sizes = np.cumsum(np.bincount(self._slices, minlength=slices)).tolist()
+        if batching.one_pass:
+            return {0: _Budget(0, 1, sizes[0])} if sizes[0] else {}
+        # BatchNorm cannot train on a last batch of one, on any rank.
+        least = min(2 * self._sharding.processes, batching.size)
         budgets, spent, first_epoch = {}, 0, 0
         for stage, end in enumerate(stage_ends(batching.epochs, slices)):
             if not (size := sizes[stage]):
@@ -188,8 +206,8 @@ class ShardPlan:
                 per_epoch = batches * batching.size
             else:
                 per_epoch = max(round(due / epochs), one_pass)
-                # BatchNorm cannot train on a last batch of one.
-                per_epoch += per_epoch % batching.size == 1
+                if last := per_epoch % batching.size:
+                    per_epoch += max(least - last, 0)
             budgets[stage] = _Budget(first_epoch, epochs, per_epoch)
             spent, first_epoch = spent + epochs * per_epoch, end
         return budgets

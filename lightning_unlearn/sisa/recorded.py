@@ -4,14 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from lightning_unlearn.functional.tree import from_bytes
-from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.loading import assemble
 from lightning_unlearn.sisa.plan import Sharding, ShardPlan
+from lightning_unlearn.sisa.restarts import stages_by_shard
+from lightning_unlearn.sisa.ridge import RidgeProbe
 from lightning_unlearn.sisa.shards import Shards
 from lightning_unlearn.store import Erased, Run
 from lightning_unlearn.store.numbers import contains, without
+from lightning_unlearn.training.copies import copy_of
 from lightning_unlearn.training.job import Job
 from lightning_unlearn.training.stored_weights import Start
 
@@ -25,12 +28,7 @@ def recorded_sharding(job: Job) -> Sharding:
 
 
 def runs_by_shard(job: Job) -> dict[int, list[Run]]:
-    """Each shard's stages in order."""
-    grouped: dict[int, list[Run]] = {}
-    for run in sorted(job.trained_runs, key=lambda run: (run.shard, run.slice)):
-        assert run.shard is not None
-        grouped.setdefault(run.shard, []).append(run)
-    return grouped
+    return stages_by_shard(job.store, job.record)
 
 
 def shards_for(
@@ -70,7 +68,7 @@ def recorded_plan(shards: Shards, runs: list[Run], erased: Erased) -> ShardPlan:
 
 def train_unrecorded(
     job: Job, erased: Erased, *, seed: int | None = None, start: Start | None = None
-) -> ShardEnsemble:
+) -> nn.Module:
     """Train all shards again without ``erased``, leaving no trace in the store.
 
     Args:
@@ -90,4 +88,8 @@ def train_unrecorded(
                 file = shards.train_unrecorded(plan, stage, file).file
             if file is not None:
                 changes[plan.shard] = from_bytes(file)
-    return assemble(job.module, start, changes, sharding.aggregate, job.tracking.model_factory)
+    # A probe is solved in place.
+    template = copy_of(job.module) if isinstance(job.module, RidgeProbe) else job.module
+    return assemble(
+        template, start, changes.items(), sharding.aggregate, job.tracking.model_factory
+    )

@@ -31,15 +31,15 @@ class EnsembleUse:
                 f"{model.label!r} has no ensemble to evaluate: its fit was not in shards or did "
                 "not finish. Fit it with SISACallback first."
             )
-        if bound_ensemble(module) is None or weights_hash(module) != model.weights:
+        if weights_hash(module) != model.weights:
             with as_template(module):
                 load_version(
                     store, model, module, tracking.sharding.aggregate, tracking.model_factory
                 )
         ensemble = bound_ensemble(module)
-        assert ensemble is not None
-        ensemble.eval()
-        self._hook = ensemble.members[0].register_forward_pre_hook(self._note_use)
+        if ensemble is not None:
+            ensemble.eval()
+            self._hook = ensemble.members[0].register_forward_pre_hook(self._note_use)
 
     def check_step(self) -> None:
         """A step can read the module's own parameters without calling any layer."""

@@ -49,6 +49,7 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._refusal: str | None = None
         with self._explained():
             self._database = sqlite3.connect(
                 path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
@@ -61,6 +62,11 @@ class Ledger:
     def create(self) -> None:
         for statement in _SCHEMA:
             self._query(statement)
+
+    def forbid_writes(self, refusal: str) -> None:
+        """From now on a transaction takes no lock, and a write raises with this message."""
+        self._query("PRAGMA query_only = ON")
+        self._refusal = refusal
 
     def serialize(self) -> bytes:
         return self._database.serialize()
@@ -84,7 +90,7 @@ class Ledger:
         if self.in_transaction:
             yield
             return
-        self._query("BEGIN IMMEDIATE" if write else "BEGIN")
+        self._query("BEGIN IMMEDIATE" if write and not self._refusal else "BEGIN")
         try:
             yield
             self._query("COMMIT")
@@ -163,6 +169,8 @@ class Ledger:
             yield
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
+            if self._refusal and name == "SQLITE_READONLY":
+                raise UnlearnError(self._refusal) from error
             if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
                 raise UnlearnError(
                     f"The store at {self.path.parent} is locked: another process has held its "

@@ -1,6 +1,7 @@
 """Batches that were used, held in memory until they are written to the store."""
 
-from itertools import groupby
+from collections import defaultdict
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,18 @@ from lightning_unlearn.store import Run, Store
 from lightning_unlearn.store.numbers import Numbers
 from lightning_unlearn.store.records import Use
 from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.streams import NamedRows
 
 _FULL = 1_000_000
+_Entry = tuple[Use, int, Numbers | NamedRows]
 
 
 class BatchLog:
-    """Adding is all that happens at each step; indices become samples only when written."""
+    """Adding is all that happens at each step; indices become samples only when written.
+
+    Ranks that train together each keep a log, and their batches of one step are recorded as one.
+    """
 
     def __init__(self) -> None:
         self.epoch = 0
@@ -35,32 +41,62 @@ class BatchLog:
 
     def training_batches(self, store: Store) -> list[Numbers]:
         """The unwritten training batches, as samples. Writes nothing."""
-        return [
-            store.registry.numbers("sample", batch.ids) if samples is None else samples[batch]
-            for use, _, samples, batch in self._entries
-            if use == "train"
-        ]
+        return _joined(
+            [
+                [
+                    store.registry.numbers("sample", b.ids) if isinstance(b, NamedRows) else b
+                    for use, _, b in log
+                    if use == "train"
+                ]
+                for log in self._logs(store)
+            ]
+        )
 
     def write(self, store: Store, run: Run) -> None:
-        with store.journal.transaction():
-            streamed = iter(_register(store, [e[3] for e in self._entries if e[2] is None]))
-            resolved = [
-                (use, epoch, next(streamed) if samples is None else samples[batch])
+        """Forgets the batches, so no transaction that may still fail must surround it."""
+        ranks_of(store).record(_write, store, run, self._logs(store))
+        self._entries, self._visits = [], 0
+
+    def _logs(self, store: Store) -> list[list[_Entry]]:
+        return ranks_of(store).gather(
+            [
+                (use, epoch, batch if samples is None else samples[batch])
                 for use, epoch, samples, batch in self._entries
             ]
-            for (use, epoch), group in groupby(resolved, key=lambda entry: entry[:2]):
-                batches = [batch for _, _, batch in group]
-                if use == "validate":
-                    named = (batch[batch != UNKNOWN] for batch in batches)
-                    batches = [batch for batch in named if len(batch)]
-                if batches:
-                    store.recording.add_visits(run, use, epoch, batches)
-        self._entries, self._visits = [], 0
+        )
 
     def _add(self, use: Use, samples: Numbers | None, batch: Any, size: int) -> None:
         self._entries.append((use, self.epoch, samples, batch))
         self._visits += size
         self.train_batches += use == "train"
+
+
+def _write(store: Store, run: Run, logs: list[list[_Entry]]) -> None:
+    with store.journal.transaction():
+        named = [batch for log in logs for *_, batch in log if isinstance(batch, NamedRows)]
+        streamed = iter(_register(store, named))
+        by_epoch: dict[tuple[Use, int], list[list[Numbers]]] = defaultdict(
+            lambda: [[] for _ in logs]
+        )
+        for rank, log in enumerate(logs):
+            for key, group in groupby(log, key=lambda entry: entry[:2]):
+                by_epoch[key][rank] += [
+                    next(streamed) if isinstance(batch, NamedRows) else batch for *_, batch in group
+                ]
+        for (use, epoch), by_rank in by_epoch.items():
+            batches = _joined(by_rank)
+            if use == "validate":
+                known = (batch[batch != UNKNOWN] for batch in batches)
+                batches = [batch for batch in known if len(batch)]
+            if batches:
+                store.recording.add_visits(run, use, epoch, batches)
+
+
+def _joined(by_rank: list[list[Numbers]]) -> list[Numbers]:
+    if len(by_rank) == 1:
+        return by_rank[0]
+    steps = zip_longest(*by_rank)
+    return [np.concatenate([part for part in step if part is not None]) for step in steps]
 
 
 def _register(store: Store, batches: list[NamedRows]) -> list[Numbers]:

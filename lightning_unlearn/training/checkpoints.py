@@ -15,6 +15,7 @@ from lightning_unlearn.training.guard import (
     stamped_model,
 )
 from lightning_unlearn.training.packages import classes
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.stored_weights import Start, sight
 
 
@@ -77,10 +78,9 @@ class CheckpointWatch:
         if training:
             models, run = [training.model], training.only_run
             # The record comes first: a crash must not leave a checkpoint that it cannot explain.
-            with store.journal.transaction():
-                training.before_save()
-                for key in checkpoint.keys() & STATE_KEYS:
-                    sight(store, training.model, checkpoint[key], training.start, final=False)
+            training.before_save()
+            for key in checkpoint.keys() & STATE_KEYS if strategy.is_global_zero else ():
+                sight(store, training.model, checkpoint[key], training.start, final=False)
         else:
             store.journal.refresh()
             models, run = (
@@ -99,9 +99,14 @@ class CheckpointWatch:
     def record_files(self) -> None:
         """Call it again after a fit, for the files that were written in the background."""
         files, self._unwritten = self._unwritten, []
-        for path, model, run in files:
-            if "://" in str(path) or Path(path).is_file():
-                self.store.artifacts.add(path, model, run)
+        for path, model, run in files if self._strategy.is_global_zero else ():
+            where = path if "://" in str(path) else Path(path).resolve()
+            ranks_of(self.store).record(_add_artifact, self.store, where, model, run)
+
+
+def _add_artifact(store: Store, path: str | Path, model: Model, run: Run | None) -> None:
+    if isinstance(path, str) or path.is_file():
+        store.artifacts.add(path, model, run)
 
 
 def _no_checkpoint(stage: Any, path: Any, **details: Any) -> None:

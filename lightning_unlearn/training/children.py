@@ -1,20 +1,22 @@
 """Child Trainers: equal to the user's, for one retraining or one stage of a shard."""
 
+import copy
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
-
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.training.packages import classes, from_package_of
 from lightning_unlearn.training.patching import do_nothing, patched
+from lightning_unlearn.training.prefixed_logger import PrefixedLogger
 from lightning_unlearn.training.pristine import callback_snapshot, reset_callback, users_callbacks
+from lightning_unlearn.training.randomness import deterministic_kernels
+from lightning_unlearn.training.ranks import Ranks
 from lightning_unlearn.training.settings import flags_of, fresh_precision_plugin
 
 _CHECKPOINTS = classes("callbacks.Checkpoint")
@@ -25,6 +27,8 @@ _ROUTINE_WARNINGS = (
     "Be aware that when using `ckpt_path`",
     "have no `val_dataloader`",
     "GPU available but not used",
+    "LeafSpec",
+    "in eval mode at the start of training",
 )
 _LOGGERS = [
     f"{package}{module}"
@@ -59,6 +63,23 @@ class Sources:
         )
         return cls(*(None if source.is_module() else source.instance for source in (train, val)))
 
+    def filled_from(self, last: "Sources") -> "Sources":
+        """What a call gives, and for the rest what the last one had."""
+        given = self
+        if isinstance(given.train, classes("LightningDataModule")):
+            given = Sources(None, given.val, given.train)
+        if given.datamodule is not None and (given.train is not None or given.val is not None):
+            raise UnlearnError("Got both a datamodule and loaders. Pass one or the other.")
+        if given.datamodule is not None or (
+            given.train is not None and last.datamodule is not None
+        ):
+            return given
+        return Sources(
+            last.train if given.train is None else given.train,
+            last.val if given.val is None else given.val,
+            last.datamodule,
+        )
+
 
 class Children:
     """Builds and runs child Trainers. They borrow the user's callbacks, reset for each.
@@ -66,10 +87,12 @@ class Children:
     Args:
         label: Names a subfolder for checkpoints and a prefix for metrics, so that nothing of the
             user's is overwritten. None trains without checkpoints or logs.
+        together: Whether all ranks train each child, data-parallel, as against one rank alone.
     """
 
-    def __init__(self, parent: Any, label: str | None) -> None:
-        self.parent, self.label = parent, label
+    def __init__(self, parent: Any, label: str | None, ranks: Ranks, *, together: bool) -> None:
+        self.parent, self.label, self.ranks, self.together = parent, label, ranks, together
+        self._folders: dict[int, str] = {}
         self.flags = flags_of(parent)
         self._last_label: str | None = None
 
@@ -83,7 +106,7 @@ class Children:
         **flags: Any,
     ) -> Any:
         """``own`` callbacks go at ``place``. Checkpoint callbacks carry on within one ``part``."""
-        parent, device = self.parent, self.parent.strategy.root_device
+        parent = self.parent
         label = None if self.label is None else "/".join(filter(None, (self.label, part)))
         if label is None:
             leave_out += _CHECKPOINTS + classes(
@@ -94,28 +117,38 @@ class Children:
             if not isinstance(callback, _CHECKPOINTS) or label != self._last_label:
                 reset_callback(parent, callback)
                 if label and isinstance(callback, classes("callbacks.ModelCheckpoint")):
-                    folder = callback._ModelCheckpoint__resolve_ckpt_dir(parent)  # type: ignore[attr-defined]
-                    callback.dirpath = os.path.join(folder, label)  # type: ignore[attr-defined]
+                    folder = self._checkpoint_folders()[parent.callbacks.index(callback)]
+                    vars(callback)["dirpath"] = os.path.join(folder, label)
         self._last_label = label
+        loggers = (
+            []
+            if label is None
+            else [PrefixedLogger(own, label, self.ranks) for own in parent.loggers]
+        )
         with _quiet():
             child = _child_class(from_package_of(parent, "Trainer"))(
                 accelerator=parent.accelerator,
-                devices=[device.index] if device.type == "cuda" else 1,
                 plugins=[fresh_precision_plugin(parent), parent.strategy.checkpoint_io],
                 callbacks=[*callbacks[:place], *own, *callbacks[place:]],
-                logger=[_Prefixed(logger, label) for logger in parent.loggers if label is not None]
-                or False,
+                logger=loggers or False,
                 enable_checkpointing=any(isinstance(c, _CHECKPOINTS) for c in callbacks),
                 enable_progress_bar=any(
                     isinstance(c, classes("callbacks.ProgressBar")) for c in own
                 ),
                 enable_model_summary=False,
                 enable_autolog_hparams=False,
-                **self.flags | flags,
+                **self.flags | self._placement() | flags,
             )
         # The parent already has the callbacks that the module configures.
         child._callback_connector._attach_model_callbacks = do_nothing
+        if self.together:
+            # The parent's processes are running and connected.
+            vars(child.strategy).update(_launcher=None, setup_distributed=do_nothing)
         return child
+
+    def agree_on_folders(self) -> None:
+        """Only the first rank knows the logger's version, which names the checkpoints' folder."""
+        self._folders = self.ranks.lead(self._checkpoint_folders)
 
     @contextmanager
     def borrowing_callbacks(self) -> Iterator[None]:
@@ -140,11 +173,53 @@ class Children:
         child.strategy.load_checkpoint = lambda *args, **kwargs: checkpoint
         with ExitStack() as stack:
             stack.enter_context(_quiet())
+            stack.enter_context(deterministic_kernels(child.strategy.root_device))
             if datamodule := sources.datamodule:
                 # It is set up already, and doing so again could split the data anew.
                 stack.enter_context(without_setup(datamodule))
                 stack.callback(setattr, datamodule, "trainer", self.parent)
             child.fit(module, sources.train, sources.val, datamodule)
+
+    def _placement(self) -> dict[str, Any]:
+        parent, strategy = self.parent, self.parent.strategy
+        is_cuda = strategy.root_device.type == "cuda"
+        if not self.together:
+            return {"devices": [strategy.root_device.index] if is_cuda else 1}
+        # A copy keeps the user's DDP arguments, hooks and cluster; the rest is the child's own.
+        twin = copy.copy(strategy)
+        for name in ("save_checkpoint", "load_checkpoint", "process_dataloader", "configure_ddp"):
+            vars(twin).pop(name, None)
+        vars(twin).update(
+            _accelerator=None,
+            _parallel_devices=None,
+            _precision_plugin=None,
+            _checkpoint_io=None,
+            _lightning_module=None,
+            _model=None,
+            _optimizers=[],
+            _lightning_optimizers=[],
+            lr_scheduler_configs=[],
+        )
+        return {
+            "strategy": twin,
+            "devices": parent.device_ids if is_cuda else parent.num_devices,
+            "num_nodes": parent.num_nodes,
+            "sync_batchnorm": strategy._layer_sync is not None,
+            "use_distributed_sampler": parent._accelerator_connector.use_distributed_sampler,
+        }
+
+    def _checkpoint_folders(self) -> dict[int, str]:
+        """Where the user's callbacks would save, by their place in the Trainer."""
+        parent = self.parent
+        for place, callback in enumerate(parent.callbacks):
+            if (
+                isinstance(callback, classes("callbacks.ModelCheckpoint"))
+                and place not in self._folders
+            ):
+                given = callback_snapshot(parent, callback).values["dirpath"]
+                with patched(callback, dirpath=given):
+                    self._folders[place] = callback._ModelCheckpoint__resolve_ckpt_dir(parent)  # type: ignore[attr-defined]
+        return self._folders
 
 
 def without_setup(owner: Any) -> Any:
@@ -179,48 +254,6 @@ def _quiet() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
-
-
-class _Prefixed(Logger):
-    """The user's logger, with each metric under a prefix, and left open for the next child."""
-
-    def __init__(self, logger: Any, prefix: str) -> None:
-        super().__init__()
-        self._logger, self._prefix = logger, prefix
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._logger, name)
-
-    @property
-    def name(self) -> Any:
-        return self._logger.name
-
-    @property
-    def version(self) -> Any:
-        return self._logger.version
-
-    @property
-    def save_dir(self) -> Any:
-        return self._logger.save_dir
-
-    @property
-    def log_dir(self) -> Any:
-        return self._logger.log_dir
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        named = {k if k == "epoch" else f"{self._prefix}/{k}": v for k, v in metrics.items()}
-        self._logger.log_metrics(named, step)
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The parent's are the same."""
-
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        self._logger.after_save_checkpoint(checkpoint_callback)
-
-    def save(self) -> None:
-        self._logger.save()
 
 
 def require_own_optimizers(trainer: Any, module: Any, parent: Any) -> None:

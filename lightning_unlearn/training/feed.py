@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
+
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.weights import digest_of
 from lightning_unlearn.store import Erased, Store
@@ -17,6 +19,7 @@ from lightning_unlearn.training.loaders import is_stream
 from lightning_unlearn.training.packages import classes, from_package_of
 from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.randomness import global_state, isolated, restore_global_state
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.streams import StreamReader
 
 
@@ -104,7 +107,19 @@ class Feed:
     def _process(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
         if self._on_loader:
             self._on_loader(self._use, loader)
-        return process(watched(loader, self._use, self.census, self.erased, self.log, trainer))
+        loader = watched(loader, self._use, self.census, self.erased, self.log, trainer)
+        if self._use == "train" and self.erased.bars_anything and not is_stream(loader):
+            _require_equal_steps(self._store, loader)
+        return process(loader)
+
+
+def _require_equal_steps(store: Store, loader: Any) -> None:
+    ranks = ranks_of(store)
+    if ranks.together and len(set(steps := ranks.gather(sized_len(loader)))) > 1:
+        raise UnlearnError(
+            f"Without the erased rows the ranks have {steps} batches, and would wait for each "
+            "other for ever. Use torch's DistributedSampler, or delete those rows from the dataset."
+        )
 
 
 def watched(

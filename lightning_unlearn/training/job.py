@@ -14,11 +14,12 @@ from lightning_unlearn.training.census import Census
 from lightning_unlearn.training.children import Sources
 from lightning_unlearn.training.findings import Findings
 from lightning_unlearn.training.loaders import is_stream, offered_indices
-from lightning_unlearn.training.packages import classes, from_package_of, require_one_process
+from lightning_unlearn.training.packages import from_package_of, require_supported_strategy
+from lightning_unlearn.training.patching import do_nothing
 from lightning_unlearn.training.pristine import was_trained_here
 from lightning_unlearn.training.randomness import isolated, restore_global_state
-from lightning_unlearn.training.recorded_fit import RANDOM
-from lightning_unlearn.training.stored_weights import read_file
+from lightning_unlearn.training.ranks import ranks_of
+from lightning_unlearn.training.recorded_fit import RANDOM, recorded_random
 from lightning_unlearn.training.tracking import Tracking
 
 
@@ -46,20 +47,9 @@ class Job:
     retain: Any = None
 
     def __post_init__(self) -> None:
-        require_one_process(self.trainer)
-        given, last = self.given, self.tracking.sources
-        if isinstance(given.train, classes("LightningDataModule")):
-            given = Sources(None, given.val, given.train)
-        if given.datamodule is not None and (given.train is not None or given.val is not None):
-            raise UnlearnError("Got both a datamodule and loaders. Pass one or the other.")
-        self.sources = given
-        self._has_new_datamodule = given.datamodule is not None
-        if given.datamodule is None and (given.train is None or last.datamodule is None):
-            self.sources = Sources(
-                last.train if given.train is None else given.train,
-                last.val if given.val is None else given.val,
-                last.datamodule,
-            )
+        require_supported_strategy(self.trainer)
+        self.sources = self.given.filled_from(self.tracking.sources)
+        self._has_new_datamodule = self.given.filled_from(Sources()).datamodule is not None
         if self.given_module is None:
             self.given_module = self.tracking.module
 
@@ -92,14 +82,14 @@ class Job:
         if datamodule := sources.datamodule:
             overrides = from_package_of(trainer, "utilities.model_helpers.is_overridden")
             if self._has_new_datamodule or overrides("teardown", datamodule):
-                datamodule.prepare_data()
+                self._prepare_data(datamodule)
                 datamodule.setup(stage=stage)
         if is_new and not was_trained_here(module):
             with isolated():
                 # A split that ``setup`` draws comes out as it did in the recorded fit.
                 if self.model and RANDOM in self.model.files:
-                    restore_global_state(read_file(self.store, self.model, RANDOM)["global"])
-                module.prepare_data()
+                    restore_global_state(recorded_random(self.store, self.model)["global"])
+                self._prepare_data(module)
                 module.setup(stage=stage)
                 module.configure_model()
         return module
@@ -132,6 +122,12 @@ class Job:
                     (loader, indices[contains(samples, self.census.samples(loader)[indices])])
                 )
         return found
+
+    def _prepare_data(self, owner: Any) -> None:
+        """Once a node or once in all, as Lightning does, while the other ranks wait."""
+        trainer = self.trainer
+        rank = trainer.local_rank if owner.prepare_data_per_node else trainer.global_rank
+        ranks_of(self.store).each(do_nothing if rank else owner.prepare_data)
 
     def _ask(self, hook: str) -> Any:
         module, sources = self.module, self.sources

@@ -23,6 +23,7 @@ from lightning_unlearn.training.randomness import isolated
 
 Mask = NDArray[np.bool_]
 _LISTS = (list, tuple, range, np.ndarray)
+_DIVIDING = classes("trainer.connectors.data_connector.DistributedSamplerWrapper")
 
 
 def is_stream(loader: Any) -> bool:
@@ -34,9 +35,8 @@ def loaders_in(collection: Any) -> list[Any]:
     if collection is None:
         return []
     combined = classes("utilities.CombinedLoader")
-    return list(
-        (collection if isinstance(collection, combined) else combined[0](collection)).flattened
-    )  # type: ignore[attr-defined]
+    whole: Any = collection if isinstance(collection, combined) else combined[0](collection)
+    return list(whole.flattened)
 
 
 def altered(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
@@ -98,6 +98,11 @@ def restricted(loader: DataLoader[Any], keep: Mask) -> DataLoader[Any]:
 
 def _rebuilt(old: Any, keep: Mask) -> Any:
     kept, new = np.flatnonzero(keep), copy.copy(old)
+    if type(old) in _DIVIDING:
+        # Erased rows go before the division, so that the ranks get equally many batches.
+        inner = old.dataset._sampler
+        inner = _rebuilt(inner, keep) or _Filtered(inner, keep)
+        return type(old)(inner, old.num_replicas, old.rank, old.shuffle, old.seed, old.drop_last)
     if type(old) is SubsetRandomSampler:
         new.indices = [int(index) for index in old.indices if keep[index]]
         return new
@@ -119,7 +124,7 @@ def _rebuilt(old: Any, keep: Mask) -> Any:
         )
     else:
         return None
-    return _Renumbered(new, kept.tolist())
+    return _Renumbered(new, kept)
 
 
 class _Wrapper:
@@ -140,17 +145,17 @@ class _Wrapper:
 class _Renumbered(_Wrapper):
     """A sampler over the kept rows alone, translated back to the dataset's indices."""
 
-    def __init__(self, inner: Any, kept: list[int]) -> None:
+    def __init__(self, inner: Any, kept: Numbers) -> None:
         super().__init__(inner)
         self.kept = kept
 
     def __len__(self) -> int:
-        return len(self.inner) if self.kept else 0
+        return len(self.inner) if len(self.kept) else 0
 
     def __iter__(self) -> Iterator[int]:
         # A generator, like torch's samplers, so that it draws its seed at the same moment.
-        for place in self.inner if self.kept else ():
-            yield self.kept[place]
+        for place in self.inner if len(self.kept) else ():
+            yield self.kept.item(place)
 
 
 class _Filtered(_Wrapper):

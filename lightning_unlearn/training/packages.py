@@ -35,9 +35,20 @@ def _resolve(package: str, path: str) -> Any:
     return getattr(import_module(module), name)
 
 
+def require_supported_strategy(trainer: Any) -> None:
+    """Others split or wrap the weights, so that no rank holds a model that can be hashed."""
+    strategy = trainer.strategy
+    is_single = isinstance(strategy, classes("strategies.SingleDeviceStrategy"))
+    if not (is_single or type(strategy) in classes("strategies.DDPStrategy")):
+        raise UnlearnError(
+            f"The strategy {type(strategy).__name__} is not supported: lineage needs the whole "
+            "model on every rank. Use one device, or strategy='ddp' or 'ddp_spawn'."
+        )
+
+
 def require_one_process(trainer: Any) -> None:
     if not isinstance(trainer.strategy, classes("strategies.SingleDeviceStrategy")):
         raise UnlearnError(
-            f"The strategy {type(trainer.strategy).__name__} is not supported: lineage is recorded "
-            "by one process on one device. Use Trainer(devices=1, strategy='auto')."
+            f"The strategy {type(trainer.strategy).__name__} is not supported here: this runs in "
+            "one process on one device. Use Trainer(devices=1, strategy='auto')."
         )

@@ -60,6 +60,22 @@ def isolated(*owners: object) -> Iterator[None]:
         restore_states(generators, states)
 
 
+@contextmanager
+def deterministic_kernels(device: torch.device) -> Iterator[None]:
+    """On a GPU, ask for kernels that repeat their bits. An operation without one only warns."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark = benchmark
+
+
 def owned_generators(*owners: object) -> list[Any]:
     """The generators in reach of a loader, sampler, dataset or transform, in a stable order."""
     found, seen = [], {id(torch.default_generator), id(np.random.mtrand._rand)}

@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lightning_unlearn.errors import warn
 from lightning_unlearn.functional.tree import to_bytes
 from lightning_unlearn.requests.sweep import START
-from lightning_unlearn.store import Erased, Model, Store
+from lightning_unlearn.store import Erased, Model, Run, Store
 from lightning_unlearn.store.numbers import NO_NUMBERS, pack_set, union
 from lightning_unlearn.store.records import Use
 from lightning_unlearn.training.admission import Admission
@@ -24,11 +25,19 @@ from lightning_unlearn.training.pristine import (
     users_callbacks,
 )
 from lightning_unlearn.training.randomness import global_state, owned_generators, states_of
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.recorder import RecordingCallback, RunRecorder
-from lightning_unlearn.training.stored_weights import Start, save_weights, sight, state_of
+from lightning_unlearn.training.stored_weights import (
+    Start,
+    read_file,
+    save_weights,
+    sight,
+    state_of,
+)
 from lightning_unlearn.training.tracking import Tracking
 
 RANDOM = "random"
+OTHER_RANKS = "other_ranks"
 _FROM_THE_FIRST_FIT = ("start", "inherited", "module", "place")
 
 
@@ -58,7 +67,7 @@ class RecordedFit:
     ) -> None:
         self.store, self._tracking, self._retraining = store, tracking, retraining
         self._random: dict[str, Any] = {"global": global_state(), "train": [], "validate": []}
-        self._unsaved_random = True
+        self._unsaved_random, self._ranks = True, ranks_of(store)
         self._admission = Admission(quiet=retraining is not None)
         self._feed = Feed(store, tracking.naming, self._admit, self._on_loader)
         self._opening = Opening(store, trainer, module)
@@ -75,52 +84,44 @@ class RecordedFit:
         self._opening.take_start(module)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        store, feed = self.store, self._feed
+        feed, ranks = self._feed, self._ranks
         owner = self._retraining.trainer if self._retraining else trainer
         recipe = describe_set_up(owner, feed.census, feed.erased, sharded=False)
-        late = self._opening.late_parents(module)
-        members = feed.census.members("train", feed.erased)
-        with store.journal.transaction():
-            if resumed := self._resumed_model(trainer):
-                self._continue(resumed, recipe, late)
-            else:
-                self._begin(trainer, recipe, late)
-            self._save_random()
-            # Shuffles follow from the samples on offer and the random state, so those are the plan.
-            plan = pack_set(NO_NUMBERS if members is None else members)
-            plan += self.model.files.get(RANDOM, "").encode()
-            run = store.recording.begin_run(
-                self.model,
-                members=members,
-                val_members=feed.census.members("validate", feed.erased),
-                plan=hashlib.sha256(plan).hexdigest(),
-            )
+        late = set().union(*ranks.gather(self._opening.late_parents(module)))
+        resumed = ranks.lead(partial(self._resumed_model, trainer))
+        self._resumed = resumed is not None
+        self._unsaved_random &= not self._resumed
+        random = self._unsaved_states()
+
+        def begin() -> tuple[Model, Run]:
+            with self.store.journal.transaction():
+                if resumed:
+                    self._continue(resumed, recipe, late)
+                else:
+                    self._begin(trainer, recipe, late)
+                self._save_random(random)
+                return self.model, self._begin_run()
+
+        self.model, run = ranks.lead(begin)
         self._opening.start.forget_values()
         self._start.forget_values()
-        self.recorder = RunRecorder(store, run, feed.log)
+        self.recorder = RunRecorder(self.store, run, feed.log)
         self._opening.watch.training = Training(self.model, self._start, self._write)
 
     def teardown(self, module: Any) -> None:
         if recorder := self.recorder:
-            store = self.store
-            with store.journal.transaction():
-                self._write()
-                self.weights = save_weights(store, self.model, state_of(module), self._start)
-                store.recording.finish_run(recorder.run, weights=self.weights)
-                if not self._retraining:
-                    store.recording.publish(self.model, self.weights)
-            store.journal.collect_garbage()
-            if not self._retraining and len(store.lineage.held(self.model, store.erasures.all())):
-                warn("Samples were erased while this fit used them. Repeat those requests.")
+            self._write()
+            self.weights = self._ranks.lead(partial(self._finish, recorder.run, module))
         self.close(module)
 
     def on_exception(self, module: Any) -> None:
         """The weights in memory may be used again, so their record is completed."""
         try:
             if (recorder := self.recorder) and not recorder.run.finished:
-                with self.store.journal.transaction():
+                sight(self.store, self.model, state_of(module), self._start, final=False)
+                # Other ranks may be gone, with their batches. Then all rows on offer are suspects.
+                if not self._ranks.together:
                     self._write()
-                    sight(self.store, self.model, state_of(module), self._start, final=False)
                     if recorder.steps <= recorder.log.train_batches:
                         self.store.recording.finish_run(recorder.run)
         finally:
@@ -161,7 +162,6 @@ class RecordedFit:
             gap=earlier.gap,
         )
         self._start = Start.of(store, self.model) if START in files else Start()
-        self._resumed, self._unsaved_random = True, False
 
     def _begin(self, trainer: Any, recipe: dict[str, Any], late: set[int]) -> None:
         opening, retraining = self._opening, self._retraining
@@ -186,9 +186,34 @@ class RecordedFit:
         self._start = opening.start
         self.store.recording.add_file(self.model, to_bytes(self._start.state), START)
 
+    def _begin_run(self) -> Run:
+        census, erased = self._feed.census, self._feed.erased
+        members = census.members("train", erased)
+        # Shuffles follow from the samples on offer and the random state, so those are the plan.
+        plan = pack_set(NO_NUMBERS if members is None else members)
+        plan += self.model.files.get(RANDOM, "").encode()
+        return self.store.recording.begin_run(
+            self.model,
+            members=members,
+            val_members=census.members("validate", erased),
+            plan=hashlib.sha256(plan).hexdigest(),
+        )
+
+    def _finish(self, run: Run, module: Any) -> str:
+        store = self.store
+        with store.journal.transaction():
+            weights = save_weights(store, self.model, state_of(module), self._start)
+            store.recording.finish_run(run, weights=weights)
+            if not self._retraining:
+                store.recording.publish(self.model, weights)
+        store.journal.collect_garbage()
+        if not self._retraining and len(store.lineage.held(self.model, store.erasures.all())):
+            warn("Samples were erased while this fit used them. Repeat those requests.")
+        return weights
+
     def _admit(self, census: Census) -> Erased:
         erased = self._admission(census)
-        if self.recorder:
+        if self.recorder and self._ranks.is_first:
             # The loaders were rebuilt, or validation starts late.
             lineage, run = self.store.lineage, self.recorder.run
             train, val = census.members("train", erased), census.members("validate", erased)
@@ -210,17 +235,32 @@ class RecordedFit:
         self._random[use].append(states)
         self._unsaved_random |= bool(states) and not self._resumed
 
-    def _save_random(self) -> None:
-        if self._unsaved_random:
-            self.store.recording.add_file(self.model, to_bytes(self._random), RANDOM)
-            self._unsaved_random = False
+    def _unsaved_states(self) -> dict[str, Any] | None:
+        """Every rank's random state, if any of them has more to record."""
+        unsaved, self._unsaved_random = self._ranks.gather(self._unsaved_random), False
+        if not any(unsaved):
+            return None
+        first, *others = self._ranks.gather(self._random)
+        return first | {OTHER_RANKS: others}
+
+    def _save_random(self, states: dict[str, Any] | None) -> None:
+        if states:
+            self._ranks.record(self.store.recording.add_file, self.model, to_bytes(states), RANDOM)
 
     def _write(self) -> None:
         assert self.recorder is not None
         self.recorder.write()
-        if not (self._feed.census.validation_is_checked or self.model.recipe.get(UNCHECKED)):
+        is_noted = self._feed.census.validation_is_checked or self.model.recipe.get(UNCHECKED)
+        if not is_noted and self._ranks.is_first:
             self.store.recording.amend_model(self.model, recipe={UNCHECKED: True})
-        self._save_random()
+        self._save_random(self._unsaved_states())
+
+
+def recorded_random(store: Store, model: Model) -> dict[str, Any]:
+    """This rank's random state at the start of a model's fit."""
+    first: dict[str, Any] = read_file(store, model, RANDOM)
+    states = [first, *first[OTHER_RANKS]]
+    return states[ranks_of(store).rank % len(states)]
 
 
 def place_among_callbacks(trainer: Any) -> int:

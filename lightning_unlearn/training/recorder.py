@@ -7,13 +7,16 @@ from lightning_unlearn.store import Run, Store
 from lightning_unlearn.training.batch_log import BatchLog
 from lightning_unlearn.training.packages import Callback
 from lightning_unlearn.training.pristine import OwnCallback
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.steering import controls, is_set_up_to_steer
+
+_STEPS_A_WRITE = 2000
 
 
 class RunRecorder:
     def __init__(self, store: Store, run: Run, log: BatchLog) -> None:
         self.store, self.run, self.log = store, run, log
-        self.steps = 0
+        self.steps, self._ranks = 0, ranks_of(store)
         self._steered = False
         self._controls: list[Any] = []
 
@@ -29,7 +32,8 @@ class RunRecorder:
                 "A batch cannot be attributed: it did not come from the loader's own iterator. A "
                 "DataLoader subclass must get its batches from super().__iter__()."
             )
-        if self.log.is_full:
+        # Ranks write together, and only their steps are sure to be equal.
+        if self.steps % _STEPS_A_WRITE == 0 if self._ranks.together else self.log.is_full:
             self.write()
 
     def before_validation(self, trainer: Any) -> None:
@@ -40,10 +44,13 @@ class RunRecorder:
         self._controls = []
 
     def write(self) -> None:
-        with self.store.journal.transaction():
-            self.log.write(self.store, self.run)
-            if self._steered:
-                self.store.recording.mark_steered(self.run)
+        if any(self._ranks.gather(self._steered)):
+            self._ranks.record(_mark_steered, self.store, self.run)
+        self.log.write(self.store, self.run)
+
+
+def _mark_steered(store: Store, run: Run) -> None:
+    store.recording.mark_steered(run)
 
 
 class RecordingCallback(Callback, OwnCallback):

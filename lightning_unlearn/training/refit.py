@@ -24,18 +24,18 @@ from lightning_unlearn.training.randomness import (
     seed_generators,
     seed_globals,
 )
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.recorded_fit import (
-    RANDOM,
     RecordedFit,
     RecordedFitCallback,
     Retraining,
+    recorded_random,
 )
 from lightning_unlearn.training.starting_state import describe_modes, set_modes
 from lightning_unlearn.training.stored_weights import (
     Start,
     copied,
     put_weights,
-    read_file,
     state_of,
 )
 
@@ -92,7 +92,8 @@ class Rewind(Callback, OwnCallback):
 
 
 def recorded_rewind(job: Job, start: Start, seed: int | None = None) -> Rewind:
-    random = read_file(job.store, job.record, RANDOM) if seed is None else seed
+    rank = ranks_of(job.store).rank
+    random = recorded_random(job.store, job.record) if seed is None else seed + rank
     return Rewind(job, start, job.record.recipe["module"], random)
 
 
@@ -111,7 +112,7 @@ def retrain(job: Job, rewind: Rewind, retraining: Retraining) -> tuple[Model, st
     """Train the user's module in place as a draft, and return that with its weights hash."""
     parent, recorder = job.trainer, _Retrain(job, retraining)
     display = [bar] if (bar := parent.progress_bar_callback) else []
-    children = Children(parent, f"request-{retraining.request}")
+    children = _children(job, f"request-{retraining.request}")
     with _rolled_back(job, only_on_failure=True):
         child = children.build([rewind, recorder, *display], place=job.record.recipe["place"])
         rewind.prepare()
@@ -135,14 +136,20 @@ def train_unrecorded(
     """
     rewind = recorded_rewind(job, start or Start.of(job.store, job.record), seed)
     feed = Feed(job.store, job.tracking.naming, lambda census: erased, rewind.on_loader)
-    children = Children(job.trainer, None)
+    children = _children(job, None)
     with _rolled_back(job, only_on_failure=False), ExitStack() as stack:
         stack.enter_context(children.borrowing_callbacks())
         child = children.build([rewind], place=job.record.recipe["place"])
         stack.enter_context(feed.attached(child))
         rewind.prepare()
         children.fit(child, job.module, job.sources)
-        return Trained(copied(state_of(job.module)), feed.log.training_batches(job.store))
+        state = ranks_of(job.store).lead(lambda: copied(state_of(job.module)))
+        return Trained(state, feed.log.training_batches(job.store))
+
+
+def _children(job: Job, label: str | None) -> Children:
+    ranks = ranks_of(job.store)
+    return Children(job.trainer, label, ranks, together=ranks.size > 1)
 
 
 @contextmanager

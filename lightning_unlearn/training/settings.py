@@ -15,12 +15,14 @@ import torch
 
 from lightning_unlearn._version import __version__
 from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.store import Model
 from lightning_unlearn.training.census import Census
 from lightning_unlearn.training.findings import Findings
 from lightning_unlearn.training.loaders import batch_size_of, is_stream, row_sampler
 from lightning_unlearn.training.memory import Remembered
 from lightning_unlearn.training.packages import classes
 from lightning_unlearn.training.pristine import callback_snapshot, users_callbacks
+from lightning_unlearn.training.ranks import ranks_of
 
 SHAPING_FLAGS = (
     "max_epochs",
@@ -128,6 +130,8 @@ def describe_loaders(census: Census, *, sharded: bool) -> dict[str, Any]:
     """SISA orders and seeds the batches itself, so there the sampler and workers do not matter."""
     shaping: dict[str, Any] = {}
     incidental: dict[str, Any] = {}
+    if not sharded:
+        shaping["processes"] = ranks_of(census.store).size
     for place, loader in enumerate(census.train):
         suffix = f" of loader {place}" if place else ""
         shaping[f"batch_size{suffix}"] = batch_size_of(loader)
@@ -139,6 +143,11 @@ def describe_loaders(census: Census, *, sharded: bool) -> dict[str, Any]:
             if not is_stream(loader):
                 incidental[f"sampler{suffix}"] = type(row_sampler(loader)).__name__
     return plain({"shaping": shaping, "incidental": incidental})
+
+
+def processes_behind(model: Model) -> int:
+    """How many processes shared each of its batches."""
+    return int(model.recipe.get("sisa", model.recipe["loaders"]["shaping"])["processes"])
 
 
 def describe_environment(trainer: Any) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """One stage of a shard in a child Trainer: given batches, fixed seeds, and a checkpoint."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_unlearn.errors import warn
@@ -25,6 +26,7 @@ from lightning_unlearn.training.stored_weights import Start, put_weights
 
 # Kept apart so that reading a batch, its step and an epoch's hooks never share a seed.
 _READING, _STEPPING, _HOOKS = (purpose << 29 for purpose in (1, 2, 3))
+_RANK_STRIDE = 2**32 + 2**31 + 1_000_003
 _NOT_TRAINING_STATE = ("hyper_parameters", "hparams_name", "hparams_type", "datamodule_hyper")
 
 
@@ -45,10 +47,15 @@ class Stage:
     def end_epoch(self) -> int:
         return self.first_epoch + len(self.epochs)
 
+    def share_of(self, rank: int, ranks: int) -> "Stage":
+        """One rank's part of every batch, with randomness of its own."""
+        epochs = [[np.array_split(batch, ranks)[rank] for batch in epoch] for epoch in self.epochs]
+        return replace(self, seed=self.seed + rank * _RANK_STRIDE, epochs=epochs)
+
 
 @dataclass
 class StageData:
-    """What all stages of a fit or request share."""
+    """What all stages of a fit or request share. ``sums_only`` stages make no model to judge."""
 
     children: Children
     sources: Sources
@@ -57,6 +64,7 @@ class StageData:
     start: Start
     schedule_steps: int
     on_batch: Callable[[int], None]
+    sums_only: bool
 
     def __post_init__(self) -> None:
         [self.loader] = self.census.train
@@ -69,19 +77,27 @@ class StageDriver(RecordingCallback):
     def __init__(self, data: StageData, stage: Stage, part: str) -> None:
         self.batch_log = BatchLog()
         self.checkpoint: dict[str, Any] = {}
-        self._data, self.stage = data, stage
+        ranks = data.children.ranks
+        self._sharers = ranks.size if data.children.together else 1
+        self._data = data
+        self.stage = stage.share_of(ranks.rank, ranks.size) if self._sharers > 1 else stage
         self._batches_done = 0
         self._progress: Fraction | None = None
         self._resumes = False
         flags, per_epoch = data.children.flags, len(stage.epochs[0])
         self._max_epochs: int = flags["max_epochs"]
         overrides = {"num_sanity_val_steps": 0, "min_epochs": stage.min_epochs}
+        # The plan divides the batches, and every rank validates on all rows.
+        overrides["use_distributed_sampler"] = False
         if stage.is_last:
             overrides["min_epochs"] = max(stage.min_epochs, flags["min_epochs"])
         if type(flags["val_check_interval"]) is int and flags["check_val_every_n_epoch"]:
             overrides["val_check_interval"] = min(flags["val_check_interval"], per_epoch)
         # Stopping early can cut short only the last stage, or later slices would go untrained.
         leave_out = () if stage.is_last else classes("callbacks.EarlyStopping")
+        if data.sums_only:
+            overrides |= {"max_epochs": 1, "min_epochs": 1, "limit_val_batches": 0}
+            leave_out = classes("callbacks.EarlyStopping", "callbacks.Checkpoint")
         self.trainer = data.children.build([self], part=part, leave_out=leave_out, **overrides)
         self.trainer.schedule_steps = data.schedule_steps
 
@@ -149,7 +165,7 @@ class StageDriver(RecordingCallback):
 
     def _on_batch(self, indices: Numbers) -> None:
         self.batch_log.add_indices("train", self._data.samples, indices)
-        self._data.on_batch(len(indices))
+        self._data.on_batch(len(indices) * self._sharers)
         # Here and not in a hook, since the batch transfer hooks run first and may augment.
         seed_globals(self.stage.seed + _STEPPING + self._batches_done)
         self._batches_done += 1

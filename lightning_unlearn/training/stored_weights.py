@@ -14,6 +14,7 @@ from lightning_unlearn.functional.tree import from_bytes, to_bytes
 from lightning_unlearn.functional.weights import State, combine_digests, digests_of
 from lightning_unlearn.requests.sweep import START, WEIGHTS, member_role
 from lightning_unlearn.store import Model, Store
+from lightning_unlearn.training.ranks import ranks_of
 
 T = TypeVar("T")
 
@@ -129,8 +130,14 @@ def sight(
     changed = start.changed(state, digests)
     marks = {name: digests[name] for name, value in changed.items() if is_distinctive(value)}
     weights = combine_digests(digests)
-    store.sightings.add(model, weights, marks, final=final)
+    ranks_of(store).record(_add_sighting, store, model, weights, marks, final)
     return weights
+
+
+def _add_sighting(
+    store: Store, model: Model, weights: str, marks: dict[str, str], final: bool
+) -> None:
+    store.sightings.add(model, weights, marks, final=final)
 
 
 def is_distinctive(value: Any) -> bool:
@@ -150,11 +157,12 @@ def is_distinctive(value: Any) -> bool:
 def check_architecture(module: nn.Module, state: Mapping[str, Any], label: str) -> None:
     own = module.state_dict()
     lazy = {name for name, value in own.items() if nn.parameter.is_lazy(value)}
-    reshaped = [
-        name
+    shapes = {
+        name: {getattr(side[name], "shape", None) for side in (own, state)}
         for name in own.keys() & state.keys() - lazy
-        if getattr(own[name], "shape", None) != getattr(state[name], "shape", None)
-    ]
+    }
+    # An empty tensor stands for one that takes its size when it is loaded.
+    reshaped = [name for name, both in shapes.items() if len(both - {(0,)}) > 1]
     problems = [
         f"{cause} {some(sorted(names))}"
         for cause, names in (

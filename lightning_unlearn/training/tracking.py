@@ -11,6 +11,7 @@ from lightning_unlearn.store import Store
 from lightning_unlearn.store.store import store_path
 from lightning_unlearn.training.census import Naming
 from lightning_unlearn.training.children import Sources
+from lightning_unlearn.training.ranks import open_on_every_rank
 
 
 @dataclass
@@ -40,6 +41,10 @@ class Tracking:
 
     def open(self, trainer: Any, *, create: bool = False) -> Store:
         return Store(self.path(trainer), create=create)
+
+    def join(self, trainer: Any, *, create: bool = False) -> Store:
+        """Open the store on all of the Trainer's ranks at once, with one of them as its writer."""
+        return open_on_every_rank(trainer, self.path(trainer), create=create)
 
 
 def tracking_of(trainer: Any, module: Any = None) -> Tracking | None:

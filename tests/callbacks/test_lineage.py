@@ -313,14 +313,6 @@ def test_bad_ids_stop_the_fit_and_record_nothing(ids, cause):
     assert Store("store").records.sequence == 1
 
 
-def test_many_processes_are_refused_by_name():
-    parallel = trainer(LineageCallback("store"), strategy="ddp_spawn", devices=2)
-    with pytest.raises(UnlearnError, match="DDPStrategy"):
-        parallel.unlearn([1])
-    with pytest.raises(UnlearnError, match="DDPStrategy"):
-        parallel.callbacks[0].setup(parallel, Net(), "fit")
-
-
 def test_other_rows_under_the_same_positions_make_the_earlier_model_unknown():
     trainer(LineageCallback("store", name="old")).fit(seeded(), loader(Subset(Rows(), range(20))))
     with pytest.warns(UnlearnWarning, match="other rows under the same ids"):

@@ -8,6 +8,7 @@ from lightning_unlearn.requests import LifeCycle
 from lightning_unlearn.store import Model
 from lightning_unlearn.training.loaders import is_rebuildable, is_stream, offered_indices
 from lightning_unlearn.training.preflight import check_against_record
+from lightning_unlearn.training.ranks import ranks_of
 from lightning_unlearn.training.recorded_fit import Retraining
 from lightning_unlearn.training.refit import Rewind, recorded_rewind, retrain
 from lightning_unlearn.training.starting_state import describe_modes
@@ -56,7 +57,8 @@ class FitWork(ExactWork):
         self.service.samples_retrained = sum(
             run.samples_trained for run in job.store.lineage.runs(draft)
         )
-        self._retrained = True
+        # Other ranks' running statistics differ from the published ones.
+        self._retrained = ranks_of(job.store).is_first
         return draft
 
     def adopt(self, model: Model) -> nn.Module:

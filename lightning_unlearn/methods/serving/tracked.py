@@ -7,8 +7,9 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.weights import State
 from lightning_unlearn.methods.serving.selection import Selection, Share
 from lightning_unlearn.methods.serving.work import ApproximateWork
-from lightning_unlearn.requests.sweep import WEIGHTS, member_role
-from lightning_unlearn.sisa.loading import ensemble_of
+from lightning_unlearn.requests.sweep import MERGED, WEIGHTS, member_role
+from lightning_unlearn.sisa.ensemble import ShardEnsemble
+from lightning_unlearn.sisa.loading import combined
 from lightning_unlearn.sisa.publishing import sight_ensemble
 from lightning_unlearn.store import Model
 from lightning_unlearn.store.numbers import NO_NUMBERS, union
@@ -33,6 +34,11 @@ class TrackedWork(ApproximateWork):
             raise UnlearnError(
                 f"The fit of {job.record.label!r} did not finish, so the store has no weights to "
                 "change. Finish the fit, or retire the model."
+            )
+        if job.record.recipe.get(MERGED):
+            raise UnlearnError(
+                f"{job.record.label!r} is solved in closed form, so {self.service.method!r} has "
+                "nothing to train. Leave method= out: the exact one is also the fastest."
             )
         self._selection = Selection(job, needs_retain=method.needs_retain)
         self.service.samples_full = sum(run.samples_trained for run in job.trained_runs)
@@ -78,7 +84,8 @@ class TrackedWork(ApproximateWork):
                     draft, weights_file(state, self._start), member_role(shard)
                 )
         factory = job.tracking.model_factory
-        ensemble = ensemble_of(store, draft, job.module, self._start, "mean", factory)
+        ensemble = combined(store, draft, job.module, self._start, "mean", factory)
+        assert isinstance(ensemble, ShardEnsemble)
         self.service.weights_after = sight_ensemble(store, draft, ensemble, self._start)
         return draft
 
