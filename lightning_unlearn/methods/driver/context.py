@@ -143,7 +143,7 @@ class Context:
 
     @contextmanager
     def original(self) -> Iterator[None]:
-        """The model with its starting weights and no gradients: a teacher without a second model."""
+        """The starting weights, with no gradients: a teacher without a second model."""
         with (
             torch.no_grad(),
             self.wearing({p: self._start.get(p) for p in self.model.parameters()}),

@@ -93,6 +93,11 @@ class Monitor:
         )
 
     @property
+    def steers(self) -> bool:
+        """Whether there is a goal to stop at or a guard to keep."""
+        return self.goal is not None or self._allowed is not None
+
+    @property
     def can_glance(self) -> bool:
         """Whether the forget set is so small that scoring it costs less than a step."""
         by_sample = isinstance(self.goal, MatchUnseen | Suppress)

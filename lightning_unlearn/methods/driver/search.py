@@ -162,9 +162,11 @@ class Descent:
         return self._direction(forget, retain)
 
     def _steps_between_checks(self) -> int:
-        """So that checking costs at most half as much as stepping, within limits."""
-        per_step = self._context.outcome.samples / max(self._turn, 1)
-        return min(max(round(self._monitor.cost / (2 * per_step)), 1), 5) if self._turn else 1
+        """So that checking costs less than stepping, and a tenth of it where it only logs."""
+        if not self._context.outcome.samples:
+            return 1
+        ratio = self._monitor.cost * self._turn / self._context.outcome.samples
+        return min(max(round(ratio / 2), 1), 5) if self._monitor.steers else math.ceil(4 * ratio)
 
     def _calibrated(self, direction: Vector) -> float:
         """The largest size, to a factor of two, at which this step has only a slight effect."""
