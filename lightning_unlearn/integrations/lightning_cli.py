@@ -100,6 +100,7 @@ class UnlearnCLI(LightningCLI):
         theirs = {name: skip for name, skip in self.subcommands().items() if name not in _OURS}
         with patched(self, subcommands=lambda: theirs):
             super()._add_subcommands(parser, **kwargs)
+        assert parser._subcommands_action is not None
         for name, description in _OURS.items():
             subparser = self.init_parser(**{"description": description, **kwargs.get(name, {})})
             (_add_unlearn_options if name == "unlearn" else _add_verify_options)(subparser)
@@ -135,7 +136,7 @@ class UnlearnCLI(LightningCLI):
             inits = map(self._automatic, (parser._optimizers, parser._lr_schedulers))
             build = partial(_build_optimizers, self.configure_optimizers, *inits)
             build.__code__ = _build_optimizers.__code__  # type: ignore[attr-defined]
-            self.model.configure_optimizers = MethodType(build, self.model)  # type: ignore[method-assign]
+            self.model.configure_optimizers = MethodType(build, self.model)
 
     def _automatic(self, register: dict[str, tuple[Any, str]]) -> Any:
         for key, (kind, link) in register.items():
