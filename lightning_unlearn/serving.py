@@ -13,6 +13,7 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.weights import weights_hash
 from lightning_unlearn.methods import SISA, Method, Retrain
 from lightning_unlearn.methods.base import Work
+from lightning_unlearn.methods.serving.pretrained import note_pretrained_base, source_files
 from lightning_unlearn.requests import LifeCycle, UnlearnResult, open_request
 from lightning_unlearn.sisa.binding import as_template, bound_ensemble
 from lightning_unlearn.sisa.loading import load_version
@@ -84,9 +85,8 @@ def serve(trainer: Any, call: Call, module: nn.Module | None) -> UnlearnResult:
             elif needed:
                 _execute(cycle, work)
             current = None if call.dry_run else _adopt(work)
-        result = ranks.lead(
-            partial(cycle.finish, [] if needed else [work.service], purge=call.purge)
-        )
+        finish = partial(cycle.finish, [] if needed else [work.service], purge=call.purge)
+        result = ranks.lead(lambda: finish(leftovers=source_files(job, work.service)))
     if not spawns(trainer):
         result.model = _if_current(job) if call.dry_run else current
     return result
@@ -122,6 +122,7 @@ def _check(cycle: LifeCycle, work: Work) -> bool:
         work.check()
     elif job.model:
         note_unchecked_validation(job)
+    note_pretrained_base(job)
     job.findings.settle()
     return needed
 

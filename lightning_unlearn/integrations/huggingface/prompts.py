@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
@@ -112,4 +111,5 @@ class Prompts:
 
 def _shared(first: list[int], second: list[int]) -> int:
     """How many tokens two texts start with alike. A token across the border joins the answer."""
-    return len(commonprefix([first, second]))  # type: ignore[list-item]
+    pairs = zip(first, second, strict=False)
+    return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

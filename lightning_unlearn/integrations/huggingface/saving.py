@@ -56,8 +56,8 @@ def save_pretrained(
         emptied = has_empty_adapter(model)
         if emptied and not merge:
             raise UnlearnError(
-                "The adapter is empty: it is untrained, or a request merged it into the base. Saved "
-                "alone, it would give the old base's answers. Leave merge=False out."
+                "The adapter is empty: it is untrained, or a request merged it into the base. "
+                "Saved alone, it would give the old base's answers. Leave merge=False out."
             )
         if merge and is_peft(model) and (ensemble is None or emptied):
             saved = _merged(model)

@@ -13,7 +13,6 @@ from lightning_unlearn.functional.gradients import evaluating
 from lightning_unlearn.methods.driver.context import Context
 from lightning_unlearn.requests import Service
 from lightning_unlearn.store import Leftover
-from lightning_unlearn.training.findings import Findings
 from lightning_unlearn.training.job import Job
 
 _RESULT_OF_ADAPTER = ("lora_B", "lora_embedding_B")
@@ -21,11 +20,14 @@ _ROUNDING = 0.1
 """The share of the forget loss's rise that merging may lose."""
 
 
-def note_pretrained_base(module: Any, findings: Findings) -> None:
+def note_pretrained_base(job: Job) -> None:
+    if job.model is None or "start" not in job.model.recipe:
+        return
+    module = job.given_module
     # A folder's whole path may name a person.
     names = [Path(name).name if Path(name).exists() else name for name in _sources(module)]
     if names or _adapter_kinds(module):
-        findings.note(
+        job.findings.note(
             f"The base model's own training data{f' (that of {some(names)})' * bool(names)} is "
             "outside the guarantee, which covers only training that this store recorded."
         )

@@ -47,7 +47,7 @@ class HFTask(ABC):
         return collate(rows, pad_token_of(self.tokenizer) if has_tokens else 0)
 
     def loader(self, rows: Any, batch_size: int = 8, **options: Any) -> DataLoader[Any]:
-        """Encode ``rows`` and batch them. ``options`` are those of ``encode`` and ``DataLoader``."""
+        """Encode ``rows`` and batch them. ``options`` go to ``encode`` and ``DataLoader``."""
         own = inspect.signature(self.encode).parameters
         columns = {name: options.pop(name) for name in list(options) if name in own}
         dataset = self.encode(rows, **columns)
