@@ -14,8 +14,6 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from lightning_unlearn import LineageCallback
-
 TRAINED, EPOCHS, FEW = 10_000, 30, 500
 ERASED_CLASS = 3
 
@@ -49,9 +47,8 @@ def loader(dataset: Dataset[Any], *, shuffle: bool = False) -> DataLoader[Any]:
     return DataLoader(dataset, batch_size=128, shuffle=shuffle)
 
 
-def trainer(store: Path | None = None) -> L.Trainer:
-    callbacks: list[L.Callback] = [LineageCallback(store)] if store else []
-    return L.Trainer(max_epochs=EPOCHS, accelerator="cpu", callbacks=callbacks, barebones=True)
+def trainer(folder: str | None = None) -> L.Trainer:
+    return L.Trainer(max_epochs=EPOCHS, accelerator="cpu", default_root_dir=folder, barebones=True)
 
 
 class Data:
@@ -81,24 +78,21 @@ class Data:
         return TensorDataset(images[wanted][:FEW], labels[wanted][:FEW])
 
 
-def recorded_store(cache: Path, data: Data, seed: int) -> Path:
-    store = cache / f"store-{seed}"
-    if not store.exists():
-        L.seed_everything(seed, verbose=False)
-        unfinished = cache / f"unfinished-{seed}"
-        trainer(unfinished).fit(CNN(), loader(data.train, shuffle=True))
-        unfinished.rename(store)
-    return store
+def original(cache: Path, data: Data, seed: int) -> CNN:
+    return _fitted(cache / f"original-{seed}.safetensors", data.train, seed)[0]
 
 
 def retrained(cache: Path, data: Data, case: str, seed: int) -> tuple[CNN, float]:
     """A model that never saw the case's samples, and the seconds of its plain Lightning fit."""
-    path = cache / f"retrained-{case}-{seed}.safetensors"
-    L.seed_everything(100 + seed, verbose=False)
+    return _fitted(cache / f"retrained-{case}-{seed}.safetensors", data.kept(case), 100 + seed)
+
+
+def _fitted(path: Path, dataset: Dataset[Any], seed: int) -> tuple[CNN, float]:
+    L.seed_everything(seed, verbose=False)
     model = CNN()
     if not path.exists():
         start = time.process_time()
-        trainer().fit(model, loader(data.kept(case), shuffle=True))
+        trainer().fit(model, loader(dataset, shuffle=True))
         path.with_suffix(".json").write_text(json.dumps(time.process_time() - start))
         save_model(model, str(path))
     load_model(model, path)

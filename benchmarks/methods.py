@@ -2,7 +2,7 @@
 
     python benchmarks/methods.py
 
-Each run is a whole ``trainer.unlearn`` request on a copy of the store, timed from call to receipt.
+Each run is a whole request with ``forget=`` and ``retain=``, timed from the call to the receipt.
 It stops by 2,000 held-out training images, and is judged on the official test set against three
 retrained models. Models and finished runs are kept in ``--cache``, so a stopped benchmark goes on
 where it was; delete that folder to measure again.
@@ -10,7 +10,7 @@ where it was; delete that folder to measure again.
 
 import argparse
 import json
-import shutil
+import logging
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -20,12 +20,23 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from memorised_cnn import CNN, FEW, Data, loader, recorded_store, retrained, trainer
+from memorised_cnn import CNN, FEW, Data, loader, original, retrained, trainer
 from torch import nn
+from torch.utils.data import Subset
 
-from lightning_unlearn import evaluate, load
+from lightning_unlearn import UnlearnLoop, evaluate
 from lightning_unlearn.functional.gradients import Vector, blend, inner, unit
-from lightning_unlearn.methods import Context, OrthoGrad, resolve_method
+from lightning_unlearn.methods import (
+    SCRUB,
+    SSD,
+    Context,
+    FineTune,
+    GradientAscent,
+    InfluenceUpdate,
+    NegGradPlus,
+    OrthoGrad,
+    SalUn,
+)
 from lightning_unlearn.methods.driver.monitor import Monitor
 from lightning_unlearn.methods.driver.search import Direction
 
@@ -33,17 +44,6 @@ SEEDS = (0, 1, 2)
 GOALS = {"random": "match_unseen", "class": "suppress"}
 RETAINED = ("500", "all", "proxy")
 BASELINES = ("untouched", "retrained")
-METHODS = (
-    "orthograd",
-    "mean_projection",
-    "gradient_ascent",
-    "neggrad_plus",
-    "finetune",
-    "influence",
-    "scrub",
-    "ssd",
-    "salun",
-)
 COLUMNS = {
     "uis": ("UIS", "{:.3f}"),
     "forget_accuracy": ("Forget", "{:.1%}"),
@@ -73,6 +73,20 @@ class MeanProjection(OrthoGrad):
         return direction
 
 
+METHODS = {
+    "OrthoGrad": OrthoGrad(),
+    "mean projection": MeanProjection(),
+    "NegGradPlus": NegGradPlus(),
+    "GradientAscent": GradientAscent(),
+    "ascent, no guard": GradientAscent(max_utility_drop=None),
+    "FineTune": FineTune(),
+    "InfluenceUpdate": InfluenceUpdate(),
+    "SCRUB": SCRUB(),
+    "SSD": SSD(),
+    "SalUn": SalUn(),
+}
+
+
 class Bench:
     def __init__(self, cache: Path) -> None:
         self.cache, self.data = cache, Data()
@@ -87,39 +101,37 @@ class Bench:
 
     def request(self, case: str, retained: str, method: Any, seed: int) -> tuple[Any, float]:
         data = self.data
-        few = {"500": data.kept(case, FEW, seed), "proxy": data.proxy(case, seed)}
+        kept = data.kept(case, FEW if retained == "500" else None, seed)
+        model = original(self.cache, data, seed)
         with tempfile.TemporaryDirectory() as folder:
-            store = shutil.copytree(recorded_store(self.cache, data, seed), Path(folder, "store"))
-            serving, model, start = trainer(store), CNN(), time.process_time()
-            result = serving.unlearn(  # type: ignore[attr-defined]
-                data.forget[case],
+            loop, start = UnlearnLoop(trainer(folder)), time.process_time()
+            result = loop.run(
                 method=replace(method, goal=GOALS[case], seed=seed),
                 model=model,
-                train_dataloaders=loader(data.train, shuffle=True),
+                forget=loader(Subset(data.images, data.forget[case])),
+                retain=loader(data.proxy(case, seed) if retained == "proxy" else kept),
                 val_dataloaders=loader(data.held_out),
-                retain=loader(few[retained]) if retained in few else None,
             )
             return result, time.process_time() - start
 
     def _measure(self, case: str, retained: str, name: str, seed: int) -> Figures:
-        original = load(recorded_store(self.cache, self.data, seed), CNN())
+        before = original(self.cache, self.data, seed)
         twins = [retrained(self.cache, self.data, case, other) for other in SEEDS]
         if name == "untouched":
-            model, seconds = original, 0.0
+            model, seconds = before, 0.0
         elif name == "retrained":
             # Judged against the other two, since it would match itself.
             model, seconds = twins.pop(seed)
         else:
-            method = MeanProjection() if name == MeanProjection.name else resolve_method(name)
-            result, seconds = self.request(case, retained, method, seed)
+            result, seconds = self.request(case, retained, METHODS[name], seed)
             if result.status != "done":
                 return {"met": False, "seconds": seconds, "notes": result.notes}
             model = result.model
-        judged = self._judge(case, model, original, [twin for twin, _ in twins])
+        judged = self._judge(case, model, before, [twin for twin, _ in twins])
         return {"met": True, "seconds": seconds, **judged}
 
     def _judge(
-        self, case: str, model: nn.Module, original: nn.Module, references: list[CNN]
+        self, case: str, model: nn.Module, before: nn.Module, references: list[CNN]
     ) -> Figures:
         images = self.data.images
         sets = {
@@ -133,7 +145,7 @@ class Bench:
             for name, (x, y) in sets.items()
         }
         evaluation = evaluate(
-            model, **batches, original=original, retrained=references, resamples=200
+            model, **batches, original=before, retrained=references, resamples=200
         )
         # Without the references, which would be attacked again for every run.
         attacked = evaluate(
@@ -165,6 +177,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     options.cache.mkdir(parents=True, exist_ok=True)
     bench = Bench(options.cache)
     titles = ["Method", "Met", *(title for title, _ in COLUMNS.values()), "Passed"]

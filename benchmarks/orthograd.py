@@ -105,9 +105,10 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 def compare(works: dict[str, Callable[[], object]], rounds: int, repeats: int) -> None:
     times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(rounds):
+    # In turns, so that a change in the machine's speed falls on all alike.
+    for turn in range(rounds * repeats):
         for name, work in works.items():
-            for _ in range(1 if name == "vmap and QR" else repeats):
+            if name != "vmap and QR" or turn % repeats == 0:
                 start = time.process_time()
                 work()
                 times[name].append(time.process_time() - start)
@@ -123,14 +124,14 @@ def compare(works: dict[str, Callable[[], object]], rounds: int, repeats: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--k", type=int, default=128, help="samples in each batch")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
     print(f"MLP 784-512-256-10, k={options.k}")
     model = mlp().eval()
-    compare(contenders(model, *batches(options.k, colour=False)), options.rounds, repeats=10)
+    compare(contenders(model, *batches(options.k, colour=False)), options.rounds, repeats=30)
     print("\n| k | OrthoGrad's peak MB | MB in G |\n|---|---|---|")
     size = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
     for k in (32, 128, 512):
@@ -140,7 +141,7 @@ def main() -> None:
 
     print(f"\nResNet-18, LoRA of rank 8 on every convolution and the head, 32 px, k={options.k}")
     model = resnet_with_lora().eval()
-    compare(contenders(model, *batches(options.k, colour=True)), options.rounds, repeats=1)
+    compare(contenders(model, *batches(options.k, colour=True)), options.rounds, repeats=5)
 
 
 if __name__ == "__main__":
