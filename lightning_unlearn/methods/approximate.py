@@ -245,6 +245,9 @@ class LossMethod(StepMethod):
     def loss(self, context: Context, forget: Any, retain: Any) -> Tensor:
         """What one step lowers. ``retain`` is None for a method that does not need it."""
 
+    def new_adam(self) -> Adam:
+        return Adam()
+
     def directions(self, context: Context, monitor: Monitor) -> Direction:
-        shaped = Adam() if self.optimizer == "adam" else dict
+        shaped = self.new_adam() if self.optimizer == "adam" else dict
         return lambda forget, retain: shaped(context.gradient(self.loss(context, forget, retain)))

@@ -1,8 +1,10 @@
 """Adam's direction, without its step size."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from lightning_unlearn.functional.gradients import Vector, length, unit
 
@@ -14,10 +16,17 @@ class Adam:
 
     Unlike ``torch.optim.Adam`` it has no fixed epsilon, which would swamp the tiny gradients of
     memorised samples. A hundredth of the typical gradient stands in for it.
+
+    Args:
+        pool: From a parameter's name and its gradients' spread to the spread to divide by.
     """
 
-    def __init__(self, momentum: float = 0.8) -> None:
-        self._momentum = momentum
+    def __init__(
+        self,
+        momentum: float = 0.8,
+        pool: Callable[[str, Tensor], Tensor] = lambda name, spread: spread,
+    ) -> None:
+        self._momentum, self._pool = momentum, pool
         self._means: Vector = {}
         self._spreads: Vector = {}
 
@@ -32,4 +41,4 @@ class Adam:
         floor = max(
             0.01 * length(spreads) / math.sqrt(sum(map(torch.numel, means.values()))), 1e-37
         )
-        return unit({name: mean / (spreads[name] + floor) for name, mean in means.items()})
+        return unit({n: mean / (self._pool(n, spreads[n]) + floor) for n, mean in means.items()})
