@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice, pairwise
-from typing import Any, overload
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
@@ -30,12 +30,12 @@ class Ids(Sequence[str]):
         return self._count
 
     @overload
-    def __getitem__(self, position: int) -> str: ...
+    def __getitem__(self, position: SupportsIndex) -> str: ...
 
     @overload
     def __getitem__(self, position: slice) -> list[str]: ...
 
-    def __getitem__(self, position: int | slice) -> str | list[str]:
+    def __getitem__(self, position: SupportsIndex | slice) -> str | list[str]:
         chosen = range(self._count)[position]
         if isinstance(chosen, range):
             return self.at(np.arange(chosen.start, chosen.stop, chosen.step))
@@ -108,12 +108,12 @@ class Subjects(Sequence[list[str]]):
         return self._count
 
     @overload
-    def __getitem__(self, position: int) -> list[str]: ...
+    def __getitem__(self, position: SupportsIndex) -> list[str]: ...
 
     @overload
     def __getitem__(self, position: slice) -> list[list[str]]: ...
 
-    def __getitem__(self, position: int | slice) -> list[str] | list[list[str]]:
+    def __getitem__(self, position: SupportsIndex | slice) -> list[str] | list[list[str]]:
         chosen = range(self._count)[position]
         if isinstance(chosen, range):
             return [self[row] for row in chosen]
@@ -143,14 +143,20 @@ def _as_integers(values: Any) -> range | np.ndarray | None:
     if isinstance(values, range):
         return values
     if _holds_integers(values):
-        return np.array(values)
+        return _narrowed(values)
     is_filled = isinstance(values, list | tuple) and len(values)
     if is_filled and type(values[0]) is int and set(map(type, values)) == {int}:
         try:
-            return np.fromiter(values, np.int64, len(values))
+            return _narrowed(np.fromiter(values, np.int64, len(values)))
         except OverflowError:
             return None
     return None
+
+
+def _narrowed(integers: np.ndarray) -> np.ndarray:
+    """A copy, of half the size where that holds them."""
+    fits = len(integers) and 0 <= int(integers.min()) <= int(integers.max()) < 2**32
+    return np.array(integers, np.uint32 if fits else integers.dtype)
 
 
 def _one_each(page: list[Any]) -> bool:

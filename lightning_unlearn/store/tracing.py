@@ -16,6 +16,8 @@ Verdict = Literal["trained", "validated", "inherited", "clean", "unknown"]
 _BY_GRAVITY: tuple[Verdict, ...] = ("clean", "unknown", "validated", "inherited", "trained")
 _CLEAN, _UNKNOWN, _VALIDATED, _INHERITED, _TRAINED = range(5)
 _NOWHERE = -1
+_NEVER_SEEN = "the store has never seen it; check the spelling"
+_UNCHECKED = "validation was not checked: it used another dataset, without val_ids"
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Exposure:
     """How one id, or some of one subject's samples, reached one model.
 
     ``shard`` and ``slice`` count from 0. ``forgotten`` means that an approximate method has treated
-    the samples; the verdict stays, since only retraining removes them.
+    the samples; the verdict stays, since only retraining removes them. ``reason`` says why the
+    verdict is unknown, or what a clean one does not cover.
     """
 
     model: str
@@ -109,7 +112,9 @@ class _Describer:
         samples: int = 1,
     ) -> Exposure:
         gravity, shard, slice_, forgotten, known = row or (_UNKNOWN, _NOWHERE, _NOWHERE, 0, 0)
-        reason = self.gap if known else "the store has never seen it; check the spelling"
+        reason: str | None = self.gap if known else _NEVER_SEEN
+        if gravity == _CLEAN:
+            reason = _UNCHECKED if self.model.recipe.get("unchecked_validation") else None
         return Exposure(
             model=self.model.label,
             verdict=_BY_GRAVITY[gravity],
@@ -120,5 +125,5 @@ class _Describer:
             samples=samples,
             forgotten=bool(forgotten),
             weights=self.model.weights,
-            reason=reason if gravity == _UNKNOWN else None,
+            reason=reason if gravity in (_UNKNOWN, _CLEAN) else None,
         )

@@ -47,6 +47,15 @@ def test_a_fit_that_died_and_a_gap_are_never_clean(store):
     }
 
 
+def test_a_clean_verdict_says_when_validation_was_not_checked(store):
+    record_fit(store, "checked", [1])
+    model = record_fit(store, "model", [2])
+    store.recording.amend_model(model, recipe={"unchecked_validation": True})
+    [caveat] = [exposure for exposure in store.trace([1, 2]) if exposure.reason]
+    assert (caveat.model, caveat.id, caveat.verdict) == ("model", "1", "clean")
+    assert "without val_ids" in caveat.reason
+
+
 def test_subjects_are_traced_through_their_samples(store):
     owners = store.registry.register("subject", ["ann", "ann", "bob"])
     store.registry.link(owners, numbers(store, [1, 2, 3]))
