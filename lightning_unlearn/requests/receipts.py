@@ -35,7 +35,7 @@ def make_receipt(
 ) -> bytes:
     """The signed receipt for the services that ``request`` has had since its last one."""
 
-    def hashed(paths: list[Path]) -> list[str]:
+    def hashed(paths: list[Path | str]) -> list[str]:
         return sorted(hex_tokens(store.registry.tokens("path", map(str, paths))))
 
     fields = {
