@@ -22,7 +22,7 @@ from lightning_unlearn.store.ledger import Ledger
 from tests.models import Net, Rows, loader, seeded, trainer
 from tests.sisa.fresh import fresh_hash, ids_in, sharded
 
-GONE = [3, 17, 40]
+GONE = [3, 17, 40, 41]
 SET_UPS = {
     "sisa": lambda *callbacks: sharded(*callbacks),
     "retrain": lambda *callbacks: trainer(LineageCallback("store", ids="ids"), *callbacks),
@@ -191,3 +191,12 @@ def test_a_fit_that_cannot_store_its_weights_has_still_recorded_its_batches():
     with pytest.raises(UnlearnError, match="could not be written"):
         SET_UPS["retrain"](FillDisk()).fit(seeded(), loader())
     assert {exposure.verdict for exposure in Store("store").trace(range(60))} == {"trained"}
+
+
+def test_a_last_batch_of_one_row_is_explained_and_the_mend_works():
+    own = SET_UPS["retrain"]()
+    own.fit(seeded(), loader())
+    with pytest.raises(UnlearnError, match="batch of one"):
+        own.unlearn(GONE[:3])
+    mended = own.unlearn(GONE[:3], train_dataloaders=loader(drop_last=True), waive=["settings"])
+    assert mended.status == "done"

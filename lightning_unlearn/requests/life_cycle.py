@@ -18,7 +18,7 @@ from lightning_unlearn.requests.receipts import make_receipt, objects_on_disk
 from lightning_unlearn.requests.result import Service, Status, UnlearnResult
 from lightning_unlearn.requests.sweep import sweep
 from lightning_unlearn.store import Erased, Guarantee, Leftover, Model, Store
-from lightning_unlearn.store.files import write_atomically
+from lightning_unlearn.store.files import remove_half_written, write_atomically
 from lightning_unlearn.store.id_files import did_you_mean
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.numbers import contains
@@ -136,6 +136,8 @@ class LifeCycle:
             raise RuntimeError("A dry run records nothing.")
         store = self.store
         if not self._recorded:
+            for names in ("signing-key*", "receipts/request-*.json"):
+                remove_half_written(store.path, names)
             # A key that cannot sign must stop the request before any work.
             self._key = signing_key(store.path)
             self._objects_before = objects_on_disk(store)

@@ -32,6 +32,12 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
         ) from error
 
 
+def remove_half_written(folder: Path, names: str) -> None:
+    """What a crash left of the files that match ``names``. Nobody may be writing them now."""
+    for path in folder.glob(f"{names}.{'[0-9a-f]' * 8}.partial"):
+        path.unlink()
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

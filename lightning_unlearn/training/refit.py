@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_unlearn.errors import warn
+from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.functional.weights import State
 from lightning_unlearn.store import Erased, Model
 from lightning_unlearn.store.numbers import Numbers
@@ -113,7 +113,7 @@ def retrain(job: Job, rewind: Rewind, retraining: Retraining) -> tuple[Model, st
     parent, recorder = job.trainer, _Retrain(job, retraining)
     display = [bar] if (bar := parent.progress_bar_callback) else []
     children = _children(job, f"request-{retraining.request}")
-    with _rolled_back(job, only_on_failure=True):
+    with _rolled_back(job, only_on_failure=True), _lone_row_explained():
         child = children.build([rewind, recorder, *display], place=job.record.recipe["place"])
         rewind.prepare()
         children.fit(child, job.module, job.sources)
@@ -150,6 +150,20 @@ def train_unrecorded(
 def _children(job: Job, label: str | None) -> Children:
     ranks = ranks_of(job.store)
     return Children(job.trainer, label, ranks, together=ranks.size > 1)
+
+
+@contextmanager
+def _lone_row_explained() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("Expected more than 1 value per channel"):
+            raise
+        raise UnlearnError(
+            "The remaining rows leave a batch of one, on which BatchNorm cannot train, so the "
+            "request stays pending. Repeat it with a loader that has drop_last=True, and "
+            "waive=['settings']."
+        ) from error
 
 
 @contextmanager

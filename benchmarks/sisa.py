@@ -1,0 +1,174 @@
+"""Deletion speed and accuracy on Fashion-MNIST: python benchmarks/sisa.py [PART ...].
+
+mlp, cnn   SISA with 5 and 20 shards, beside a plain retrain.
+accuracy   Ways to keep the CNN's accuracy at a tenth of the time.
+risk       One shard and 20 slices, with 5% of the rows marked as likely deletions.
+ridge      A ridge head on a pretrained ResNet-18. Needs timm.
+processes  Two processes beside one. Needs two idle cores.
+plot       Accuracy against speed-up, from the rows that the other parts saved.
+"""
+
+import argparse
+import json
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+import sisa_heads
+from matplotlib.figure import Figure
+from sharded_models import (
+    CNN,
+    MLP,
+    ROWS,
+    Classifier,
+    Row,
+    accuracy,
+    loader,
+    megabytes,
+    new_folder,
+    one_id_a_slice,
+    outputs,
+    plain_retrain,
+    timed,
+    trainer,
+)
+
+from lightning_unlearn import SISACallback, weights_hash
+
+SLICES = 5
+
+
+def sharded(store: Path, shards: int, **flags: Any) -> Any:
+    return trainer(SISACallback(store, shards=shards, slices=SLICES, aggregate="probs"), **flags)
+
+
+def first_request(kind: type[Classifier], store: Path, shards: int, sample: str) -> float:
+    own, model, data = sharded(store, shards), kind(), loader()
+    return timed(own.unlearn, sample, model=model, train_dataloaders=data)[0]
+
+
+def in_a_new_process(action: Callable[[], float]) -> float:
+    # The server has imported this script and done nothing else; imports are not timed anywhere.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(action).result()
+
+
+def speed(kind: type[Classifier], rounds: int) -> Iterator[Row]:
+    """Each round times one plain retrain, then one request in each slice of each model."""
+    fits = {}
+    for shards in (5, 20):
+        store, model = new_folder(), kind()
+        own = sharded(store, shards)
+        own.fit(model, loader())
+        fits[shards] = store, own, model
+    baselines: list[float] = []
+    speed_ups: dict[int, list[float]] = {shards: [] for shards in fits}
+    for _ in range(rounds):
+        seconds, single = plain_retrain(kind)
+        baselines.append(seconds)
+        for shards, (store, own, _) in fits.items():
+            requests = [timed(own.unlearn, sample)[0] for sample in one_id_a_slice(store)]
+            speed_ups[shards].append(seconds / mean(requests))
+    inference, scores = timed(outputs, single)
+    name, baseline = kind.__name__, median(baselines)
+    yield Row(name, "one model", 1, accuracy(scores), {"seconds": baseline})
+    for shards, (store, _, model) in fits.items():
+        seconds, scores = timed(outputs, model)
+        firsts = [
+            in_a_new_process(partial(first_request, kind, store, shards, sample))
+            for sample in one_id_a_slice(store)
+        ]
+        details = {
+            "rounds": speed_ups[shards],
+            "limit": 3 * SLICES * shards / (2 * SLICES + 1),
+            "new process": baseline / mean(firsts),
+            "MB": megabytes(store),
+            "inference cost": seconds / inference,
+        }
+        setting = f"{shards} shards, {SLICES} slices"
+        yield Row(name, setting, median(speed_ups[shards]), accuracy(scores), details)
+
+
+def risk(rounds: int) -> Iterator[Row]:
+    marked = np.random.default_rng(0).random(ROWS) < 0.05
+    store, model = new_folder(), CNN()
+    own = trainer(SISACallback(store, shards=1, slices=20, erasure_risk=marked * 1.0), epochs=20)
+    own.fit(model, loader())
+    baseline, single = plain_retrain(CNN, epochs=20)
+    requests = [timed(own.unlearn, sample)[0] for sample in np.flatnonzero(marked)[:rounds]]
+    name = "CNN, 20 epochs"
+    yield Row(name, "one model", 1, accuracy(outputs(single)), {"seconds": baseline})
+    speed_up, details = baseline / median(requests), {"MB": megabytes(store)}
+    yield Row(name, "a marked row, 20 slices", speed_up, accuracy(outputs(model)), details)
+
+
+def processes(rounds: int) -> Iterator[Row]:
+    """The whole ``fit`` call, starting the ranks included."""
+    speed_ups, hashes = [], set()
+    for _ in range(rounds):
+        seconds = []
+        for flags in ({}, {"strategy": "ddp_fork", "devices": 2}):
+            model = MLP()
+            seconds.append(timed(sharded(new_folder(), 20, **flags).fit, model, loader())[0])
+            hashes.add(weights_hash(model))
+        speed_ups.append(seconds[0] / seconds[1])
+    details = {"rounds": speed_ups, "same weights": len(hashes) == 1}
+    yield Row("MLP's fit", "two processes", median(speed_ups), accuracy(outputs(model)), details)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    axes = figure.subplots()
+    for model in dict.fromkeys(row.model for row in rows if row.model != "MLP's fit"):
+        own = [row for row in rows if row.model == model]
+        axes.scatter([row.speed_up for row in own], [row.accuracy for row in own], label=model)
+        for row in own:
+            place = (row.speed_up, row.accuracy)
+            axes.annotate(row.setting, place, (5, -2), textcoords="offset points", fontsize=7)
+    axes.set(xscale="log", xlabel="Deletion speed-up over retraining", ylabel="Test accuracy, %")
+    axes.set_xticks([1, 3, 10, 30, 100, 300], ["1x", "3x", "10x", "30x", "100x", "300x"])
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
+    "mlp": partial(speed, MLP),
+    "cnn": partial(speed, CNN),
+    "accuracy": sisa_heads.keeping_accuracy,
+    "risk": risk,
+    "ridge": sisa_heads.pretrained,
+    "processes": processes,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=[*PARTS, "plot"], metavar="PART")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    arguments = parser.parse_args()
+    if strange := set(arguments.parts) - {*PARTS, "plot"}:
+        parser.error(f"there is no part {', '.join(strange)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for part in arguments.parts:
+        if part == "plot":
+            saved = sorted(arguments.out.glob("sisa-*.json"))
+            rows = [Row(**row) for path in saved for row in json.loads(path.read_text())]
+            plot(rows, arguments.out / "sisa.png")
+            continue
+        rows = []
+        for row in PARTS[part](arguments.rounds):
+            print(row, flush=True)
+            rows.append(row)
+        (arguments.out / f"sisa-{part}.json").write_text(json.dumps([vars(row) for row in rows]))
+
+
+if __name__ == "__main__":
+    main()
