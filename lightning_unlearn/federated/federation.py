@@ -24,7 +24,7 @@ from lightning_unlearn.store.ids import canonical_id
 from lightning_unlearn.store.store import store_path
 from lightning_unlearn.training.copies import require_copyable
 from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.settings import describe_environment, warn_changed
+from lightning_unlearn.training.settings import warn_changed
 from lightning_unlearn.training.starting_state import describe_module, warn_of_statistics
 from lightning_unlearn.training.stored_weights import (
     Start,
@@ -76,9 +76,7 @@ class Federation:
             epochs=whole("local_epochs", local_epochs, least=1),
             participation=positive("participation", participation, most=1),
         )
-        self._environment = describe_environment(
-            LocalTraining(lambda: model, trainer_options).trainer(model)
-        )
+        self._environment = LocalTraining(lambda: model, trainer_options).environment(model)
         model.configure_model()  # type: ignore[operator]
         if lazy := [key for key, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
             raise UnlearnError(

@@ -20,6 +20,7 @@ from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.training.children import _quiet as quiet
 from lightning_unlearn.training.copies import built_by, copy_of
 from lightning_unlearn.training.loaders import altered, batch_size_of, is_stream, offered_indices
+from lightning_unlearn.training.lone_trainers import lone_trainer
 from lightning_unlearn.training.packages import PACKAGES, Callback, classes, require_one_process
 from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.placement import Placement
@@ -30,6 +31,7 @@ from lightning_unlearn.training.randomness import (
     seed_generators,
     seed_globals,
 )
+from lightning_unlearn.training.settings import describe_environment
 from lightning_unlearn.training.starting_state import set_modes
 from lightning_unlearn.training.stored_weights import copied, put_weights, state_of
 from lightning_unlearn.training.tasks import ModuleTask
@@ -69,7 +71,12 @@ class LocalTraining:
                 "out; local_epochs= sets the epochs, and on_round= can log and validate."
             )
 
-    def trainer(self, module: Any, epochs: int = 1, *own: Any) -> Any:
+    def environment(self, module: Any) -> dict[str, Any]:
+        """Also checks the module and the options."""
+        with quiet():
+            return describe_environment(self._trainer(module))
+
+    def _trainer(self, module: Any, epochs: int = 1, *own: Any) -> Any:
         package = next((p for p in PACKAGES if isinstance(module, p.LightningModule)), None)
         if package is None:
             raise UnlearnError(
@@ -79,8 +86,7 @@ class LocalTraining:
         options = {"devices": 1, **copy.deepcopy(self.options), **_FIXED, "max_epochs": epochs}
         options["callbacks"] = [*own, *_kept(options.get("callbacks"))]
         try:
-            with quiet():
-                trainer = package.Trainer(**options)
+            trainer = lone_trainer(package, options)
         except Exception as error:
             raise UnlearnError(f"trainer_options do not make a Trainer: {error}") from error
         require_one_process(trainer)
@@ -88,10 +94,10 @@ class LocalTraining:
 
     def train(self, loader: Any, state: State, epochs: int, seed: int) -> Update:
         counter = _Counter(is_stream(loader))
-        with self._seeded(loader, state, seed) as (module, own_loader), quiet():
+        with self._seeded(loader, state, seed) as (module, own_loader):
             configured = _kept(module.configure_callbacks())
             module.configure_callbacks = lambda: configured
-            trainer = self.trainer(module, epochs, counter)
+            trainer = self._trainer(module, epochs, counter)
             trainer.fit(module, own_loader)
         if not counter.batches:
             raise UnlearnError("its loader yields no batch; check its length against drop_last")
@@ -100,8 +106,8 @@ class LocalTraining:
     def validate(self, loader: Any, state: State) -> Update:
         """What ``validation_step`` logs. The update has no weights."""
         counter = _Counter(is_stream(loader))
-        with self._seeded(loader, state, 0) as (module, own_loader), quiet():
-            trainer = self.trainer(module, 1, counter)
+        with self._seeded(loader, state, 0) as (module, own_loader):
+            trainer = self._trainer(module, 1, counter)
             trainer.limit_val_batches = 1.0
             trainer.validate(module, own_loader, verbose=False)
         return Update({}, rows_of(loader) or counter.rows, _logged(trainer))
@@ -109,7 +115,7 @@ class LocalTraining:
     def ascend(self, loader: Any, state: State, ascent: Ascent) -> Update:
         """Climb the loss within a ball around ``state``, until a batch reaches ``max_loss``."""
         with self._seeded(loader, state, ascent.seed) as (module, own_loader):
-            placement, task, rows = Placement(self.trainer(module), module), ModuleTask(), 0
+            placement, task, rows = Placement(self._trainer(module), module), ModuleTask(), 0
             with placement.active(), torch.enable_grad():
                 weights = [weight for weight in module.parameters() if weight.requires_grad]
                 centre = [weight.detach().clone() for weight in weights]
@@ -132,7 +138,7 @@ class LocalTraining:
 
     @contextmanager
     def _seeded(self, loader: Any, state: State, seed: int) -> Iterator[tuple[Any, Any]]:
-        with isolated(loader), self._warning_once():
+        with isolated(loader), self._warning_once(), quiet():
             module = self._build()
             put_weights(module, state)
             seed_globals(seed)

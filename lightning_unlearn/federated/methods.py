@@ -28,14 +28,15 @@ from lightning_unlearn.training.findings import Findings
 class Departure:
     """What a method works with. ``state`` is the model, and ``record`` is told of each round.
 
-    ``order`` is that of the last round. ``new_module`` is None on a server without the module.
+    ``order`` is that of the last round, and ``leaving`` gives each such client's recorded rows.
+    ``new_module`` is None on a server without the module.
     """
 
     state: State
     start: State
     order: Order
     clients: Clients
-    leaving: list[str]
+    leaving: dict[str, float]
     remaining: list[str]
     new_module: Callable[[], nn.Module] | None
     findings: Findings
@@ -62,8 +63,8 @@ class Departure:
                 f"The gradient ascent of client {name!r} failed: {dropout.cause} ({dropout}). The "
                 "request is pending: repeat it, with another method if need be."
             ) from dropout.__cause__
-        # Its rows are visited more than once, and must not be enrolled as new ones.
-        rows = min(update.rows, self.clients.rows(name) or 1)
+        # More rows than were recorded would be new samples, which the request does not cover.
+        rows = min(update.rows, self.leaving[name])
         order = replace(self._next_order(), epochs=1)
         self.details["ascent_visits"] = self.details.get("ascent_visits", 0) + update.rows
         self._advance(Outcome(order, update.state, {name: rows}, {}, "request"))

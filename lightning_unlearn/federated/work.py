@@ -154,12 +154,13 @@ class Approximation(Work):
         numbers = site.history.numbers(self.cycle.subjects)
         self.held = self.store.lineage.held(model, self.cycle.own)
         holding = site.history.owners(numbers.values(), self.held)
+        rows = {part.client: part.rows for each in self.fitted for part in each.parts}
         self.departure = Departure(
             state=read_weights(self.store, model, self.start),
             start=self.start.state,
             order=replace(last.order, seed=derived_seed(last.order.seed, len(model.runs))),
             clients=site.clients,
-            leaving=sorted(name for name, number in numbers.items() if number in holding),
+            leaving={n: rows.get(numbers[n], 1) for n in sorted(numbers) if numbers[n] in holding},
             remaining=self.remaining,
             new_module=site.new_module,
             findings=self.findings,
@@ -172,7 +173,6 @@ class Approximation(Work):
                 f"The rounds lack {counted(self.replay.absent, 'client')} that took part and did "
                 "not leave, so the model may also forget what they taught it."
             )
-        rows = {part.client: part.rows for each in self.fitted for part in each.parts}
         numbers = site.history.numbers(self.remaining)
         total = sum(site.clients.rows(name) or rows.get(numbers[name], 0) for name in numbers)
         rounds = 1 + self.method.rounds * last.order.participation

@@ -104,7 +104,8 @@ def test_ascent_raises_the_clients_loss_within_its_radius(made):
         made.unlearn("a", "projected_ascent")
     assert Store("store").requests() == []
 
-    made.clients |= loaders("a")
+    # The client has gained rows since it last trained.
+    made.clients["a"] = loader(Rows(range(20)))
     models = []
     method = ProjectedAscent(rounds=0, lr=0.1, radius=0.5)
     result = made.unlearn("a", method, on_round=lambda _, model: models.append(model))
@@ -116,6 +117,7 @@ def test_ascent_raises_the_clients_loss_within_its_radius(made):
     assert models[1].loss(batch) > models[0].loss(batch)
     assert torch.equal(models[1].net[1].running_mean, models[0].net[1].running_mean)
     assert "read once more" in result.receipt.read_text()
+    assert Store("store").requests()[0].status == "done"
     statuses(result)
     assert made.unlearn("a").weights_after == weights_hash(fitted("bc", "other").model)
 

@@ -175,6 +175,14 @@ def test_a_fit_goes_on_from_a_request_that_was_served_meanwhile():
     assert weights_hash(made.model) == weights_hash(fitted("b", "other").model)
 
 
+def test_a_slurm_checkpoint_that_lies_about_is_not_resumed(monkeypatch, tmp_path):
+    expected = weights_hash(fitted("b", "other", rounds=1).model)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("of another job")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    monkeypatch.setenv("SLURM_JOB_NAME", "job")
+    assert weights_hash(fitted("b", rounds=1).model) == expected
+
+
 def test_the_modules_warning_is_shown_once():
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("always")

@@ -24,16 +24,15 @@ def free_ports(count):
 
 
 class Deployment:
-    """Flower imports torch anew for each message. Unless ``cold``, apps are forked instead."""
+    """By default Flower imports torch anew for each message, so the apps are forked instead."""
 
-    def __init__(self, folder, *, cold=False):
-        self.folder, self.cold, self.processes = folder, cold, {}
+    def __init__(self, folder):
+        self.folder, self.processes = folder, {}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("FLWR_")}
         self.environment = inherited | {
             "FLWR_HOME": str(folder),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
-            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
             "PYTHONPATH": str(ROOT),
             "PYTHONUNBUFFERED": "1",
@@ -47,8 +46,7 @@ class Deployment:
             f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "{HOST}:{link}"\n'
             "insecure = true\n"
         )
-        isolation = "subprocess" if self.cold else "process"
-        common = ["--insecure", "--host", HOST, "--isolation", isolation, "--port"]
+        common = ["--insecure", "--host", HOST, "--isolation", "process", "--port"]
         offline = "--disable-runtime-dependency-installation"
         self._spawn("link", "flower-superlink", offline, *common, link)
         self._wait_for("link", "Uvicorn running")
@@ -57,9 +55,8 @@ class Deployment:
             self._spawn(number, "flower-supernode", *own, *common, port)
         for number in range(nodes):
             self._wait_for(number, "SuperNode ID")
-        if not self.cold:
-            executor = Path(__file__).with_name("forking_executor.py")
-            self._spawn("apps", sys.executable, executor, *(f"{HOST}:{port}" for port in ports))
+        executor = Path(__file__).with_name("forking_executor.py")
+        self._spawn("apps", sys.executable, executor, *(f"{HOST}:{port}" for port in ports))
 
     def run(self, app, config):
         """What ``flwr run`` printed."""
@@ -73,7 +70,7 @@ class Deployment:
         return "".join(f"\n--- {n}\n{self._log(n).read_text()[-3000:]}" for n in self.processes)
 
     def stop(self):
-        for process in self.processes.values():
+        for process in reversed(self.processes.values()):
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)

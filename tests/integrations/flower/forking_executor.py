@@ -1,5 +1,6 @@
 """Flower's SuperExec for each address given, with apps forked from a process that has torch."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -27,6 +28,7 @@ def launch(arguments, **_):
 if __name__ == "__main__":
     for module in ("lightning_unlearn.integrations.flower", "sklearn.datasets", "torch._dynamo"):
         import_module(module)
+    gc.freeze()
     subprocess_executor.subprocess = SimpleNamespace(Popen=launch, DEVNULL=None)
     for address in sys.argv[1:]:
         options = {"parent_pid": os.getpid(), "runtime_dependency_install": False}

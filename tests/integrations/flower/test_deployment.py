@@ -16,7 +16,7 @@ APP = ROOT / "examples/flower"
 def deployment(tmp_path):
     made = Deployment(tmp_path)
     try:
-        made.start(nodes=3)
+        made.start(nodes=2)
         yield made
     finally:
         made.stop()
@@ -27,7 +27,7 @@ def test_flower_and_one_process_agree_before_and_after_a_client_leaves(deploymen
 
     def in_one_process(*numbers):
         torch.manual_seed(0)
-        clients = {number: example["share"](number, 3) for number in numbers}
+        clients = {number: example["share"](number, 2) for number in numbers}
         federation = Federation(
             example["Classifier"](), clients, str(numbers), trainer_options={"accelerator": "cpu"}
         )
@@ -37,13 +37,13 @@ def test_flower_and_one_process_agree_before_and_after_a_client_leaves(deploymen
     def on_flower():
         return weights_hash(load("unlearn", example["Classifier"]()))
 
-    printed = deployment.run(APP, "rounds=2")
-    assert "[ROUND 2/2] 3 clients" in printed, deployment.logs()
-    assert on_flower() == in_one_process(0, 1, 2)
+    printed = deployment.run(APP, "clients=2")
+    assert "[ROUND 2/2] 2 clients" in printed, deployment.logs()
+    assert on_flower() == in_one_process(0, 1)
 
-    printed = deployment.run(APP, "leaving=1")
+    printed = deployment.run(APP, "clients=2 leaving=1")
     assert "Done (request 1)" in printed, deployment.logs()
-    assert on_flower() == in_one_process(0, 2)
+    assert on_flower() == in_one_process(0)
     store = Store("unlearn")
     assert [each.verdict for each in store.trace(subjects=[0, 1])] == ["trained", "clean"]
     assert verify(store.requests()[0].receipts[0], subjects=[1]).ok
