@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_unlearn import SISACallback, evaluate, load, verify
 from lightning_unlearn.audit import retrain_references
+from lightning_unlearn.evaluation import Relearning
 
 
 class Net(L.LightningModule):
@@ -33,36 +34,36 @@ def main() -> None:
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels))
     images, labels = images[order].float() / 8 - 0.6, labels[order]
-    # Thirty suppliers sent 40 scans each. The first one's scanner turns them upside down.
-    suppliers = [f"supplier-{row // 40}" for row in range(1200)]
+    # One supplier sent the first 100 scans, and its scanner turns them upside down.
+    suppliers = ["acme" if row < 100 else f"supplier-{row // 5}" for row in range(600)]
     turned = images.flip(1)
-    train = TensorDataset(torch.cat([turned[:40], images[40:1200]]), labels[:1200])
-    test = TensorDataset(images[1200:], labels[1200:])
+    train = TensorDataset(torch.cat([turned[:100], images[100:600]]), labels[:600])
+    test = TensorDataset(images[600:], labels[600:])
 
-    callback = SISACallback("store", shards=3, slices=2, subjects=suppliers)
+    callback = SISACallback("store", shards=2, slices=2, subjects=suppliers, aggregate="probs")
     trainer = L.Trainer(
-        max_epochs=12,
+        max_epochs=18,
         callbacks=[callback],
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    trainer.fit(Net(), DataLoader(train, batch_size=64, shuffle=True))
+    trainer.fit(Net(), DataLoader(train, batch_size=128, shuffle=True))
 
     # The request deletes the store's tainted weights, so load the original first.
     original = load("store", Net())
-    result = trainer.unlearn(subjects=["supplier-0"])
+    result = trainer.unlearn(subjects=["acme"])
     evaluation = evaluate(
         result.model,
-        forget=Subset(train, range(40)),
-        retain=Subset(train, range(40, 1200)),
+        forget=Subset(train, range(100)),
+        retain=Subset(train, range(100, 600)),
         test=test,
         # A fair attack compares the erased scans with unseen ones from the same scanner.
-        unseen=TensorDataset(turned[1200:], labels[1200:]),
+        unseen=TensorDataset(turned[600:], labels[600:]),
         original=original,
         retrained=retrain_references(trainer, count=3),
-        relearning=True,
+        relearning=Relearning(steps=20),
     )
     print(evaluation)
     print(evaluation.to_html("report.html", result=result, verification=verify(result.receipt)))

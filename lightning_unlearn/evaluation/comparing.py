@@ -110,6 +110,11 @@ def evaluate(
             "A retrained model has the same weights as the model, so the gaps are too small. "
             "Give the references seeds of their own."
         )
+    if len(models.rows(RETRAINED)) == 1:
+        notes.append(
+            "One retrained model cannot show how much seeds differ. If they differ much, an honest "
+            "retraining is flagged more often than the level says. Three are safer."
+        )
     if not allow_overlap:
         _overlaps({name: dataset_rows(loader) for name, loader in loaders.items()}, allowed=False)
 

@@ -78,8 +78,10 @@ def _facts(result: Any, store: Any) -> dict[str, Any]:
         facts["store_unread"] = True
     # Only the result knows the files that an integration found outside the store's records.
     known = [*getattr(result, "leftovers", ()), *(facts["request"] or {}).get("leftovers", ())]
-    leftovers = [left for left in dict.fromkeys(known) if left.exists() or ":/" in str(left)]
-    return facts | {"receipt": receipt, "leftovers": leftovers}
+    # A remote file is a URL, and cannot be looked for from here.
+    leftovers = [left for left in dict.fromkeys(known) if isinstance(left, str) or left.exists()]
+    unfound = max(len(receipt["leftovers"]) - len(leftovers), 0)
+    return facts | {"receipt": receipt, "leftovers": leftovers, "unfound": unfound}
 
 
 def _require_one_subject(

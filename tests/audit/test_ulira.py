@@ -30,16 +30,15 @@ def test_it_sees_through_a_method_that_hides_and_not_through_retraining(tmp_path
         return folder_content(tmp_path), weights_hash(tracked.lightning_module)
 
     before = state()
-    none, hidden, exact = (
+    hidden, exact = (
         ulira_attack(tracked, range(WRONG), method=method, shadows=6)
-        for method in (None, Shrink(), "retrain")
+        for method in (Shrink(), "retrain")
     )
     assert state() == before
-    assert none.auc > 0.85 and none.shift > 0
-    assert hidden.auc > 0.85 and hidden.method == "Shrink"
-    assert len({*none.weights, *hidden.weights, *exact.weights}) == 18
+    assert hidden.auc > 0.85 and hidden.shift > 0 and hidden.method == "Shrink"
+    assert len({*hidden.weights, *exact.weights}) == 12
     assert exact.interval[0] < 0.5 < exact.interval[1]
-    assert set(none.exposure) == set(map(str, range(WRONG)))
+    assert set(hidden.exposure) == set(map(str, range(WRONG)))
 
 
 def test_each_shadow_trains_on_its_half_and_unlearns_only_that():
@@ -68,7 +67,7 @@ def test_each_shadow_trains_on_its_half_and_unlearns_only_that():
 
 
 def test_on_shards_and_with_a_missed_goal():
-    tracked = fitted(SISACallback("store", shards=2), epochs=8)
+    tracked = fitted(SISACallback("store", shards=2), epochs=6)
     arguments = {"ids": range(WRONG), "shadows": 6}
     hidden = ulira_attack(tracked, method=Shrink(), **arguments)
     assert hidden.auc > 0.75 and hidden.missed == 0

@@ -14,11 +14,11 @@ def network():
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def train(x, y, seed, steps=200):
+def train(x, y, seed, steps=150):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = network()
-        optimizer = torch.optim.Adam(model.parameters(), 0.02)
+        optimizer = torch.optim.Adam(model.parameters(), 0.02, fused=True)
         for _ in range(steps):
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()

@@ -38,7 +38,7 @@ class Memoriser(L.LightningModule):
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.03)
+        return torch.optim.Adam(self.parameters(), 0.03, fused=True)
 
 
 def sets():

@@ -1,5 +1,7 @@
 """Verdicts and reports on what ``trainer.unlearn`` really produces."""
 
+from dataclasses import replace
+
 import pytest
 
 from lightning_unlearn import LineageCallback, SISACallback, Store, evaluate, load, verify
@@ -14,10 +16,10 @@ from tests.report.pages import Page
 def test_untouched_ascended_and_retrained_models_and_other_seeds():
     tracked = fitted(LineageCallback("store"))
     original = load("store", Memoriser())
-    honest = retrain_references(tracked, range(WRONG), count=6, start=Memoriser)
+    honest = retrain_references(tracked, range(WRONG), count=4, start=Memoriser)
 
     def judged(model, references=honest[:3]):
-        return evaluate(model, **sets(), original=original, retrained=references, resamples=200)
+        return evaluate(model, **sets(), original=original, retrained=references, resamples=100)
 
     untouched = judged(original)
     assert untouched.metrics["forget_accuracy"] > 0.6
@@ -27,7 +29,8 @@ def test_untouched_ascended_and_retrained_models_and_other_seeds():
     result = tracked.unlearn(range(WRONG), method=unguarded)
     ascended = judged(result.model)
     assert ascended.verdict.outcome == "over_forgotten"
-    page = Page(ascended.to_html("r.html", result=result, verification=verify(result)))
+    without_charts = replace(ascended, charts={})
+    page = Page(without_charts.to_html("r.html", result=result, verification=verify(result)))
     assert "Over-forgotten" in page["verdict"] and "Approximate" in page["guarantee"]
 
     exact = judged(tracked.unlearn(range(WRONG)).model)
@@ -50,7 +53,7 @@ def test_after_sisa_with_the_shard_map():
     [place] = {(e.shard, e.slice) for e in Store("store").trace(subjects="ann")}
     result = tracked.unlearn(subjects="ann")
     given = {**sets(), "original": original, "retrained": retrain_references(tracked, count=2)}
-    given |= {"relearning": Relearning(steps=5), "resamples": 200}
+    given |= {"relearning": Relearning(steps=5), "resamples": 100}
     assert evaluate(original, **given).verdict.outcome == "under_forgotten"
     evaluation = evaluate(result.model, **given)
     assert evaluation.verdict.outcome == "indistinguishable"

@@ -42,6 +42,7 @@ def test_hidden_knowledge_comes_back_and_the_retrained_models_does_not():
         original=case.original,
         retrained=case.retrained[:2],
         relearning=Relearning(lr=0.005, steps=100),
+        resamples=100,
     )
     assert evaluation.metrics["forget_accuracy"] < 0.05
     assert evaluation.metrics["relearn_gain"] > 0.3

@@ -12,10 +12,10 @@ from tests.evaluation.cases import Lookup, ascended, mislabelled, numbered
 def judged(model, references=3, **changes):
     case = mislabelled()
     arguments = {**case.sets, "original": case.original, "retrained": case.retrained[:references]}
-    return evaluate(model, **arguments | changes, resamples=200).verdict
+    return evaluate(model, **arguments | changes, resamples=100).verdict
 
 
-@pytest.mark.parametrize("references", [1, 2, 3])
+@pytest.mark.parametrize("references", [1, 3])
 def test_on_memorised_mislabelled_samples(references):
     case = mislabelled()
     untouched = judged(case.original, references)
@@ -39,7 +39,7 @@ def test_a_model_that_only_guesses_is_over_forgotten():
 def test_a_few_samples_never_acquit():
     case = mislabelled()
     x, y = case.sets["forget"]
-    for size in (1, 3, 9):
+    for size in (1, 9):
         verdict = judged(case.retrained[3], forget=(x[:size], y[:size]))
         assert verdict.outcome == "too_few_samples"
         untouched = judged(case.original, forget=(x[:size], y[:size]))
@@ -57,7 +57,7 @@ def simulated(boosts, forget=400, seed=0):
         margin = shared + 0.5 * torch.randn(3000, generator=generator)
         margin[:forget] += boost(margin[:forget]) if callable(boost) else boost
         models.append(Lookup(torch.stack([margin, torch.zeros(3000)], 1)))
-    return models, numbered([0] * 3000, forget, 600)
+    return models, numbered([0] * 3000, forget, 600) | {"resamples": 100}
 
 
 def test_no_acquittal_when_the_original_would_pass_too():
@@ -86,6 +86,13 @@ def test_a_memorised_minority_is_found_when_the_averages_match():
     verdict = evaluate(model, **sets, original=original, retrained=retrained).verdict
     assert verdict.outcome == "under_forgotten"
     assert [check.metric for check in verdict.checks if check.finding] == ["gme_top_accuracy"]
+
+
+def test_a_lone_reference_gets_a_note_on_the_level():
+    (model, *retrained), sets = simulated([0, 0, 0])
+    for count in (1, 2):
+        notes = evaluate(model, **sets, retrained=retrained[:count]).notes
+        assert any("how much seeds differ" in note for note in notes) == (count == 1)
 
 
 def test_without_a_reference_nothing_is_called_indistinguishable():

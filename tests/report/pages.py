@@ -42,11 +42,12 @@ def fitted(name, model, rows=range(8)):
     return tracked
 
 
-def request(name="base", child="tuned", file="best.ckpt"):
+def request(name="base", child="tuned", file="best.ckpt", copies=()):
     """Erase one row of a model that has a checkpoint and a descendant."""
     model = seeded(schedule=False)
     tracked = fitted(name, model)
-    tracked.save_checkpoint(file)
+    for path in (file, *copies):
+        tracked.save_checkpoint(path)
     fitted(child, load("unlearn", Net(schedule=False), name), range(4, 8))
     return tracked.unlearn("ann-0017")
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib as mpl
@@ -63,6 +64,22 @@ def test_the_page_tells_how_the_request_stands_now():
     assert "tuned" not in page["open"] and "Readmitted since" in page["open"]
     assert "checks were not run" in page["open"]
     assert "1 could not be found" in page["leftovers"]
+
+
+def test_leftovers_that_were_not_found_and_a_contrary_verdict_stay_open():
+    result = request(copies=["moved.ckpt"])
+    Path("moved.ckpt").rename("elsewhere.ckpt")
+    measured = measured_on(result.weights_after) | {"charts": {}}
+    measured["verdict"]["outcome"] = "under_forgotten"
+    points = Page(write_report("r.html", measured, result=result.receipt))["open"]
+    assert "still in 1 file" in points and "1 leftover file that could not be found" in points
+    assert "verdict disagrees with the guarantee" in points
+
+
+def test_a_remote_leftover_is_listed_by_its_url():
+    result = request()
+    result = replace(result, leftovers=[*result.leftovers, "s3://bucket/best.ckpt"])
+    assert "s3://bucket/best.ckpt" in Page(write_report("r.html", result=result))["leftovers"]
 
 
 def test_a_receipt_without_its_store():
