@@ -1,6 +1,7 @@
 """Small numbers for samples and subjects, and which samples belong to which subject."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from lightning_unlearn.store.ids import TOKEN, Kind, Tokens, tokens_of, tokens_o
 from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.memo import remembered
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union, without
-from lightning_unlearn.store.token_search import distinct, leading, places_in
+from lightning_unlearn.store.token_search import by_range, distinct, leading, places_in
 
 UNKNOWN = -1
-_BLOCK = 1 << 20
+_LINKS_A_BLOB = 1 << 20
+_FEW_BYTES = 64 << 20
 _SAMPLE_BITS = 32
 _SAMPLE_MASK = (1 << _SAMPLE_BITS) - 1
 
@@ -40,33 +42,31 @@ class Registry:
 
     def identify(self, kind: Kind, ids: Ids) -> tuple[Numbers, Tokens]:
         """The numbers of a whole dataset's ids, and the tokens of those that have none."""
-        tokens = self.tokens(kind, ids)
+        tokens = cache(lambda: self.tokens(kind, ids))
         # A block's name is the hash of its tokens.
         blocks = tuple(self._journal.records.tokens[kind])
         numbers = remembered(
             ("numbers", self._journal.key, kind, ids.fingerprint, blocks),
-            lambda: self.lookup(kind, tokens),
+            lambda: self.lookup(kind, tokens()),
         )
         is_new = numbers == UNKNOWN
-        return numbers, tokens if is_new.all() else tokens[is_new]
+        if not is_new.any():
+            return numbers, np.empty(0, TOKEN)
+        return numbers, tokens() if is_new.all() else tokens()[is_new]
 
     def lookup(self, kind: Kind, tokens: Tokens) -> Numbers:
         numbers = np.full(len(tokens), UNKNOWN, np.int64)
-        if not (len(tokens) and self._journal.records.tokens[kind]):
-            return numbers
-        # In sorted order, each block meets only the tokens in its range, and stays in the cache.
-        leads = leading(tokens)
-        order = np.argsort(leads)
-        leads.sort()
-        first = 0
-        for block in filter(len, self._blocks_of(kind)):
-            lowest, highest = leading(block[[0, -1]])
-            start, end = np.searchsorted(leads, lowest), np.searchsorted(leads, highest, "right")
-            for at in range(start, end, _BLOCK):
-                chosen = order[at : min(at + _BLOCK, end)]
-                places, found = places_in(block, tokens[chosen])
-                numbers[chosen[found]] = first + places[found]
-            first += len(block)
+        for rows in by_range(tokens) if self._journal.records.tokens[kind] else ():
+            # In sorted order, each block meets only the tokens in its range.
+            rows = rows[np.argsort(leading(tokens[rows]))]
+            ordered, first = tokens[rows], 0
+            leads = leading(ordered)
+            for block in filter(len, self._blocks_of(kind)):
+                lowest, highest = leading(block[[0, -1]])
+                near = slice(leads.searchsorted(lowest), leads.searchsorted(highest, "right"))
+                places, found = places_in(block, ordered[near])
+                numbers[rows[near][found]] = first + places[found]
+                first += len(block)
         return numbers
 
     def register(self, kind: Kind, ids: Iterable[str]) -> Numbers:
@@ -76,13 +76,14 @@ class Registry:
     def register_tokens(self, kind: Kind, tokens: Tokens) -> Numbers:
         with self._journal.transaction():
             numbers = self.lookup(kind, tokens)
-            is_new = numbers == UNKNOWN
-            new, places = distinct(tokens if is_new.all() else tokens[is_new])
-            places += self.count(kind)
-            numbers[is_new] = places
-            for start in range(0, len(new), _BLOCK):
-                blob = self._journal.ledger.put(new[start : start + _BLOCK].tobytes())
-                self._journal.append("tokens.added", kind=kind, blob=blob)
+            count = self.count(kind)
+            for rows in by_range(tokens):
+                if len(rows := rows[numbers[rows] == UNKNOWN]):
+                    new, places = distinct(tokens[rows])
+                    numbers[rows] = count + places
+                    count += len(new)
+                    blob = self._journal.ledger.put(new.tobytes())
+                    self._journal.append("tokens.added", kind=kind, blob=blob)
         return numbers
 
     def count(self, kind: Kind) -> int:
@@ -113,8 +114,9 @@ class Registry:
         """Record that ``samples[i]`` belongs to ``subjects[i]``."""
         with self._journal.transaction():
             new = without(as_set(subjects << _SAMPLE_BITS | samples), self._pairs())
-            for start in range(0, len(new), _BLOCK):
-                blob = self._journal.ledger.put(new[start : start + _BLOCK].astype("<i8").tobytes())
+            for start in range(0, len(new), _LINKS_A_BLOB):
+                packed = new[start : start + _LINKS_A_BLOB].astype("<i8").tobytes()
+                blob = self._journal.ledger.put(packed)
                 self._journal.append("subjects.linked", blob=blob)
 
     def samples_of(self, subjects: Numbers) -> tuple[Numbers, Numbers]:
@@ -128,6 +130,11 @@ class Registry:
 
     def have_subjects(self, samples: Numbers) -> bool:
         return bool(contains(as_set(self._pairs() & _SAMPLE_MASK), samples).all())
+
+    def free_memory(self) -> None:
+        """Give up the tables of a large store, which training does not need."""
+        if sum(table.nbytes for table in (*self._blocks.values(), self._links[1])) > _FEW_BYTES:
+            self._blocks, self._links = {}, ([], NO_NUMBERS)
 
     def _blocks_of(self, kind: Kind) -> list[Tokens]:
         return [self.tokens_in(blob) for blob in self._journal.records.tokens[kind]]

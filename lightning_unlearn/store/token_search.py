@@ -3,10 +3,12 @@
 Tokens that share those bytes are rare, and are then compared in full.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_unlearn.store.ids import Tokens
+from lightning_unlearn.store.ids import TOKEN_BYTES, Tokens
 from lightning_unlearn.store.numbers import Numbers
 
 _AT_ONCE = 1 << 20
@@ -15,6 +17,17 @@ _AT_ONCE = 1 << 20
 def leading(tokens: Tokens) -> NDArray[np.uint64]:
     """Integers that sort as the tokens' first eight bytes do."""
     return _halves(tokens)[:, 0].astype(np.uint64)
+
+
+def by_range(tokens: Tokens) -> Iterator[Numbers]:
+    """The tokens' places, about a million at a time, in rising ranges of their first byte."""
+    parts = min(-(-len(tokens) // _AT_ONCE), 256)
+    first = np.ascontiguousarray(tokens).view(np.uint8)[::TOKEN_BYTES].copy()
+    for part in range(parts):
+        lowest, highest = 256 * part // parts, 256 * (part + 1) // parts - 1
+        places = np.flatnonzero((lowest <= first) & (first <= highest))
+        if len(places):
+            yield places
 
 
 def places_in(block: Tokens, tokens: Tokens) -> tuple[Numbers, NDArray[np.bool_]]:

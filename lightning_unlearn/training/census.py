@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Erased, Store
 from lightning_unlearn.store.columns import Ids, Subjects
-from lightning_unlearn.store.ids import require_unique
+from lightning_unlearn.store.ids import TOKEN, require_unique
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union
 from lightning_unlearn.store.records import Use
 from lightning_unlearn.store.registry import UNKNOWN
@@ -56,18 +56,12 @@ class Catalogue:
         self.subjects = Subjects(() if subjects is None else rows.values(subjects, what), what)
 
     def register(self) -> None:
-        registry, numbers, names = self._store.registry, self.numbers, self.subjects.names
+        registry, names = self._store.registry, self.subjects.names
         with self._store.journal.transaction():
             if len(self._new_tokens):
-                new = registry.register_tokens("sample", self._new_tokens)
-                numbers = numbers.copy()
-                numbers[numbers == UNKNOWN] = new
-                del new
+                self._number_new_rows()
             if names:
-                registry.link(registry.register("subject", names), numbers[self.subjects.rows])
-        # Loaders share it.
-        numbers.flags.writeable = False
-        self.numbers, self._new_tokens = numbers, np.empty(0, self._new_tokens.dtype)
+                registry.link(registry.register("subject", names), self.numbers[self.subjects.rows])
 
     def barred(self, erased: Erased) -> Mask:
         mask = contains(erased.barred, self.numbers)
@@ -84,6 +78,13 @@ class Catalogue:
             tokens = self._store.registry.tokens("subject", self.subjects.names)
             mask[self.subjects.rows[among(erased.subject_tokens, tokens)]] = True
         return mask
+
+    def _number_new_rows(self) -> None:
+        new = self._store.registry.register_tokens("sample", self._new_tokens)
+        self.numbers, self._new_tokens = self.numbers.copy(), np.empty(0, TOKEN)
+        self.numbers[self.numbers == UNKNOWN] = new
+        # Loaders share it.
+        self.numbers.flags.writeable = False
 
     def _may_have_duplicates(self) -> bool:
         known = self.numbers[self.numbers != UNKNOWN]
@@ -166,7 +167,9 @@ class Census:
 
     def without_erased(self, loader: Any, use: Use, erased: Erased) -> Any:
         if not is_stream(loader):
-            return restricted(loader, self.kept(loader, erased))
+            kept = self.kept(loader, erased)
+            self.store.registry.free_memory()
+            return restricted(loader, kept)
         gate = self.gate(use, erased)
         return gated(loader, gate) if gate else loader
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_unlearn import Store, UnlearnError
 from lightning_unlearn.sisa.plan import Sharding, place
-from lightning_unlearn.store import memo, numbers, registry
+from lightning_unlearn.store import memo, numbers, registry, token_search
 from lightning_unlearn.store.columns import Ids, Subjects
 from lightning_unlearn.store.ids import TOKEN, canonical_id, canonical_ids, hex_tokens
 from lightning_unlearn.training.census import Catalogue
@@ -129,6 +129,10 @@ def test_the_memo_is_bounded(monkeypatch):
         memo.remembered(key, lambda: np.zeros(5))
     assert memo.remembered(4, lambda: np.ones(5)).sum() == 0
     assert memo.remembered(0, lambda: np.ones(5)).sum() == 5
+    large = memo.remembered("large", lambda: np.zeros(50))
+    assert memo.remembered("large", lambda: np.ones(50)) is large
+    del large
+    assert memo.remembered("large", lambda: np.ones(50)).sum() == 50
 
 
 def test_new_rows_of_erased_ids_and_subjects_are_barred(store):
@@ -144,9 +148,12 @@ def test_new_rows_of_erased_ids_and_subjects_are_barred(store):
 
 @pytest.mark.parametrize("leads", [3, 10**6])
 def test_numbers_hold_across_blocks_and_for_tokens_that_start_alike(store, monkeypatch, leads):
-    monkeypatch.setattr(registry, "_BLOCK", 70)
+    monkeypatch.setattr(token_search, "_AT_ONCE", 70)
+    monkeypatch.setattr(registry, "_FEW_BYTES", 0)
     random, known = np.random.default_rng(0), {}
-    pool = random.integers(0, [leads, 300], (400, 2)).astype(">u8").view(TOKEN).ravel()
+    halves = random.integers(0, [leads, 300], (400, 2), np.uint64)
+    halves[:, 0] *= np.uint64(2**64 // leads)
+    pool = halves.astype(">u8").view(TOKEN).ravel()
     for size in (1, 200, 0, 300):
         tokens = random.choice(pool, size)
         new = sorted(set(hex_tokens(tokens)) - known.keys())
@@ -154,6 +161,7 @@ def test_numbers_hold_across_blocks_and_for_tokens_that_start_alike(store, monke
         given_numbers = store.registry.register_tokens("sample", tokens)
         assert given_numbers.tolist() == [known[text] for text in hex_tokens(tokens)]
         assert hex_tokens(store.registry.tokens_at("sample", given_numbers)) == hex_tokens(tokens)
+        store.registry.free_memory()
         for asked in (pool, pool[:1]):
             expected = [known.get(text, -1) for text in hex_tokens(asked)]
             assert store.registry.lookup("sample", asked).tolist() == expected
