@@ -24,16 +24,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lightning_unlearn.integrations.yolo import YOLOProject
-from lightning_unlearn.integrations.yolo.images import LOOKALIKE_BITS, appearance
+from lightning_unlearn.integrations.yolo.images import (
+    LOOKALIKE_BITS,
+    appearance,
+    turned_appearances,
+)
 
 T = TypeVar("T")
-TRAINING = {
-    **{"imgsz": 128, "batch": 16, "nbs": 16, "optimizer": "AdamW", "lr0": 0.002},
-    **{"warmup_epochs": 0, "mosaic": 0, "amp": False, "plots": False, "device": "cpu"},
-}
+TRAINING = {"imgsz": 128, "batch": 16, "nbs": 16, "optimizer": "AdamW", "lr0": 0.002}
+TRAINING |= {"warmup_epochs": 0, "mosaic": 0, "amp": False, "plots": False, "device": "cpu"}
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float, float]:
@@ -106,21 +108,30 @@ def request(folder: Path, options: argparse.Namespace) -> None:
 
 
 def lookalikes(folder: Path, options: argparse.Namespace) -> None:
-    def changed(path: Path, scale: float, quality: int) -> int:
-        with Image.open(path) as image:
-            encoded = io.BytesIO()
-            size = (round(image.width * scale), round(image.height * scale))
-            image.resize(size).save(encoded, "JPEG", quality=quality)
-        return appearance(encoded.getvalue()) or 0
+    changes: dict[str, tuple[Callable[[Image.Image], Image.Image], int]] = {
+        "JPEG quality 30": (lambda image: image, 30),
+        "a fifth of the size, quality 50": (lambda image: image.reduce(5), 50),
+        "mirrored": (ImageOps.mirror, 75),
+        "turned a quarter": (lambda image: image.rotate(90, expand=True), 75),
+        "10 pixels cropped from each side": (lambda image: ImageOps.crop(image, 10), 75),
+        "50 pixels cropped from each side": (lambda image: ImageOps.crop(image, 50), 75),
+    }
 
-    hashes = {path: appearance(path.read_bytes()) or 0 for path in bccd(folder).rglob("*.jpg")}
-    for scale, quality in ((1, 30), (0.5, 75), (0.2, 50)):
-        distances = [(bits ^ changed(p, scale, quality)).bit_count() for p, bits in hashes.items()]
-        found = sum(distance <= LOOKALIKE_BITS for distance in distances)
-        print(f"scale {scale}, JPEG quality {quality}: {found} of {len(hashes)} copies found")
-    pairs = list(combinations(sorted(hashes), 2))
-    close = [(a, b) for a, b in pairs if (hashes[a] ^ hashes[b]).bit_count() <= LOOKALIKE_BITS]
-    print(f"{len(close)} of {len(pairs):,} pairs of different files look alike")
+    def alike(turns: list[int], bits: int | None) -> bool:
+        return bits is not None and min((t ^ bits).bit_count() for t in turns) <= LOOKALIKE_BITS
+
+    contents = [path.read_bytes() for path in sorted(bccd(folder).rglob("*.jpg"))]
+    turns = [turned_appearances(content) for content in contents]
+    for name, (change, quality) in changes.items():
+        found = 0
+        for content, own in zip(contents, turns, strict=True):
+            copy = io.BytesIO()
+            change(Image.open(io.BytesIO(content))).save(copy, "JPEG", quality=quality)
+            found += alike(own, appearance(copy.getvalue()))
+        print(f"{name}: {found} of {len(contents)} copies found")
+    pairs = list(combinations(turns, 2))
+    close = sum(alike(one, other[0]) for one, other in pairs)
+    print(f"{close} of {len(pairs):,} pairs of different files look alike")
 
 
 def generate(root: Path, count: int) -> Path:
@@ -148,6 +159,12 @@ def read_and_hash(root: Path) -> int:
     return len(digests)
 
 
+def list_and_stat(root: Path) -> int:
+    """The least that any tool must do to learn which files have changed."""
+    walk = os.walk(root)
+    return sum(os.stat(f"{folder}/{name}").st_size for folder, _, names in walk for name in names)
+
+
 def pixels_in(store: Path) -> int:
     """The bytes of images on disk, counting a file with several links once."""
     files = (Path(folder, name) for folder, _, names in os.walk(store) for name in names)
@@ -171,6 +188,8 @@ def versions(folder: Path, options: argparse.Namespace) -> None:
     for _ in range(3):
         shutil.rmtree(folder / "store", ignore_errors=True)
         measure("read and hash", lambda: read_and_hash(data.parent))
+        measure("  the images alone", lambda: read_and_hash(data.parent / "images"))
+        measure("list and stat", lambda: list_and_stat(data.parent))
         first = measure("first version", lambda: opened().version(data))
     measure("  its folder, on first use", lambda: first.data_yaml)
     before = pixels_in(folder / "store")

@@ -1,8 +1,9 @@
 """``yolo``: dataset versions, imported runs, traces and requests for Ultralytics models."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -84,9 +85,10 @@ def version(
         lines += ["settings changed"] if changes["settings_changed"] else []
         _answer(changes, lines or ["No difference."], as_json)
     elif data is not None:
-        made = project.version(
-            data, unreadable="skip" if skip else "raise", drop_erased=drop_erased
-        )
+        with _chatter_to_stderr():
+            made = project.version(
+                data, unreadable="skip" if skip else "raise", drop_erased=drop_erased
+            )
         line = f"{made.name}: {_sizes(made)}. Train with data={made.data_yaml}"
         _answer(_describe(project, made) | {"data_yaml": made.data_yaml}, [line], as_json)
     elif as_json:
@@ -115,7 +117,8 @@ def import_runs(
     if name and len(runs) > 1:
         raise UnlearnError(f"--name {name!r} cannot name {len(runs)} runs. Import each by itself.")
     project = _open(store, roots=roots or (), create=True)
-    models = [project.import_run(run, name, data=data, start=start) for run in runs]
+    with _chatter_to_stderr():
+        models = [project.import_run(run, name, data=data, start=start) for run in runs]
     lines = [f"{model.name} on {model.version}: {model.inferred or 'tracked'}" for model in models]
     _answer({"models": [asdict(model) for model in models]}, lines, as_json)
 
@@ -125,7 +128,10 @@ def trace(
     images: Images = None,
     subjects: id_options.SubjectOption = None,
     images_file: ImagesFile = None,
+    subjects_file: id_options.SubjectsFileOption = None,
     column: id_options.ColumnOption = None,
+    sheet: id_options.SheetOption = None,
+    header: id_options.HeaderOption = None,
     lookalikes: Annotated[
         bool, typer.Option(help="Search for resized and re-encoded copies.")
     ] = True,
@@ -134,8 +140,9 @@ def trace(
     as_json: JsonOption = False,
 ) -> None:
     """Show which versions hold these images, and which models saw them."""
+    named = partial(_named, column=column, sheet=sheet, header=header)
     found = _open(store).trace(
-        _named(images, images_file, column), subjects=subjects or (), lookalikes=lookalikes
+        named(images, images_file), subjects=named(subjects, subjects_file), lookalikes=lookalikes
     )
     answer = {
         "exposures": [vars(exposure) for exposure in found],
@@ -154,7 +161,10 @@ def unlearn(
     images: Images = None,
     subjects: id_options.SubjectOption = None,
     images_file: ImagesFile = None,
+    subjects_file: id_options.SubjectsFileOption = None,
     column: id_options.ColumnOption = None,
+    sheet: id_options.SheetOption = None,
+    header: id_options.HeaderOption = None,
     dry_run: Annotated[bool, _flag("--dry-run", "Show the plan, and change nothing.")] = False,
     purge: Annotated[bool, _flag("--purge", "Delete the leftovers, in the source too.")] = False,
     record: Annotated[bool, _flag("--record-unknown", "Bar images that no version has.")] = False,
@@ -166,12 +176,11 @@ def unlearn(
     as_json: JsonOption = False,
 ) -> None:
     """Cut a version without these images, and retrain every model that they reached."""
-    project, named = _open(store), _named(images, images_file, column)
-    # Ultralytics shows its progress on standard output, which is for the answer alone.
-    with redirect_stdout(sys.stderr):
+    project, named = _open(store), partial(_named, column=column, sheet=sheet, header=header)
+    with _chatter_to_stderr():
         result = project.unlearn(
-            named,
-            subjects=subjects or (),
+            named(images, images_file),
+            subjects=named(subjects, subjects_file),
             dry_run=dry_run,
             purge=purge,
             unknown="record" if record else "raise",
@@ -190,18 +199,23 @@ def unlearn(
     _answer(answer, lines, as_json)
 
 
+def _chatter_to_stderr() -> AbstractContextManager[object]:
+    """Ultralytics greets and shows progress on standard output, which is for the answer alone."""
+    return redirect_stdout(sys.stderr)
+
+
 def _open(store: Path, *, create: bool = False, **options: Any) -> "YOLOProject":
     from lightning_unlearn.integrations.yolo import YOLOProject
 
     return YOLOProject(store, create=create, progress=True, **options)
 
 
-def _named(images: list[str] | None, files: list[Path] | None, column: str | None) -> list[str]:
+def _named(given: list[str] | None, files: list[Path] | None, **table: Any) -> list[str]:
     from lightning_unlearn.store.id_files import read_id_file
 
-    named = list(images or ())
+    named = list(given or ())
     for file in files or ():
-        listed = read_id_file(file, column)
+        listed = read_id_file(file, **table)
         named += listed.values
         for note in listed.notes:
             print_note(note)

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lightning_unlearn.cli import app
+from lightning_unlearn.integrations.yolo import YOLOProject
 from tests.integrations.yolo.conftest import ultralytics  # noqa: F401
 from tests.integrations.yolo.making import dataset, digest, photo, train, write
 
@@ -47,6 +48,12 @@ def test_versions_are_made_compared_and_checked():
     write(second["data_yaml"], "")
     assert "data.yaml was changed" in run("version", "--check", "v2", status=1).stdout
     assert [version["name"] for version in answer("version")["versions"]] == ["v1", "v2"]
+
+
+def test_subjects_are_read_from_a_list():
+    YOLOProject("unlearn").version(dataset("d"), subjects={"val1.jpg": "owner", "val2.jpg": "7"})
+    found = answer("trace", "--subjects-file", write("who.txt", "owner\n7\n"), "--no-header")
+    assert [image["name"] for image in found["images"]] == ["val1.jpg", "val2.jpg"]
 
 
 def test_bad_input_exits_with_2():

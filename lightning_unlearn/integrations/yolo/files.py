@@ -9,6 +9,18 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError
 
 FORMAT = 1
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+def read_bytes(path: str, size: int | None = None) -> bytes:
+    """For a small file, far fewer system calls than ``open``. ``size`` is the expected one."""
+    descriptor = os.open(path, _READ_FLAGS)
+    try:
+        size = os.fstat(descriptor).st_size if size is None else size
+        content = os.read(descriptor, size + 1)
+    finally:
+        os.close(descriptor)
+    return content if len(content) == size else Path(path).read_bytes()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

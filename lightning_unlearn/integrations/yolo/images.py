@@ -82,14 +82,31 @@ def appearance(content: bytes) -> int | None:
 
     It is None for a file that Pillow cannot decode.
     """
+    thumbnail = _thumbnail(content)
+    return None if thumbnail is None else _bits(thumbnail)
+
+
+def turned_appearances(content: bytes) -> list[int]:
+    """The perceptual hashes of an image in each of its eight quarter turns and mirrorings."""
+    thumbnail = _thumbnail(content)
+    sides = () if thumbnail is None else (thumbnail, thumbnail.T)
+    return [_bits(np.rot90(side, turns)) for side in sides for turns in range(4)]
+
+
+def _thumbnail(content: bytes) -> np.ndarray | None:
     try:
         with Image.open(io.BytesIO(content)) as image:
             image.draft("L", (64, 64))
-            grey = ImageOps.exif_transpose(image).convert("F")
-            thumbnail = np.asarray(grey.resize((32, 32), Image.Resampling.BILINEAR))
+            ImageOps.exif_transpose(image, in_place=True)
+            return np.asarray(image.convert("F").resize((32, 32), Image.Resampling.BILINEAR))
     except Exception:  # Pillow's decoders raise many kinds.
         return None
-    frequencies = _COSINES @ thumbnail @ _COSINES.T
+
+
+def _bits(thumbnail: np.ndarray) -> int:
+    frequencies = (_COSINES @ thumbnail @ _COSINES.T).ravel()
+    ordered = np.sort(frequencies)
+    median = (ordered[31] + ordered[32]) / 2
     # Symmetric pictures have many frequencies near zero, whose sign is only noise.
-    margin = 0.02 * np.abs(frequencies).ravel()[1:].mean()
-    return int.from_bytes(np.packbits(frequencies > np.median(frequencies) + margin).tobytes())
+    margin = 0.02 * np.abs(frequencies[1:]).sum() / 63
+    return int.from_bytes(np.packbits(frequencies > median + margin).tobytes())

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from lightning_unlearn.integrations.yolo.files import link_or_copy
+from lightning_unlearn.integrations.yolo.files import link_or_copy, read_bytes
 from lightning_unlearn.integrations.yolo.images import is_image, sha256
 from lightning_unlearn.integrations.yolo.parts import Part, Pool
 from lightning_unlearn.integrations.yolo.snapshot import LARGE_SPLIT
-from lightning_unlearn.store.files import file_digest
 
 
 class Placement(NamedTuple):
@@ -115,33 +114,45 @@ def faults(
     folder: Path, manifest: Manifest, pool: Pool, excused: Collection[str], progress: bool
 ) -> Iterator[str]:
     """Read every file again. The ``excused`` images may be missing or changed."""
-    digests: dict[tuple[int, int], str] = {}
-
-    def differences(root: Path, expected: dict[str, str]) -> Iterator[str]:
-        for name, digest in expected.items():
-            path = root / name
-            if not path.is_file():
-                yield f"{path} is missing"
-                continue
-            status = path.stat()
-            inode = (status.st_dev, status.st_ino)
-            if inode not in digests or not status.st_ino:
-                digests[inode] = file_digest(path)
-            if digests[inode] != digest:
-                yield f"{path} was changed"
-
     built, known = folder.exists(), set(manifest.files)
     for shelf in tqdm(manifest.shelves(pool), "Checking", unit=" parts", disable=not progress):
-        files = shelf.part.files_without(excused)
-        yield from differences(pool.directory(shelf.part), files)
+        files, directory = shelf.part.files_without(excused), pool.directory(shelf.part)
+        yield from _differences(directory, files)
         if built:
-            yield from differences(folder, {shelf.path(path): h for path, h in files.items()})
-            known.update(map(shelf.path, shelf.part.files_without()))
+            known.update(map(shelf.path, shelf.part.files_without() if excused else files))
+            kinds = ("images", *shelf.part.annotations)
+            if not all(_is_same(folder / shelf.path(kind), directory / kind) for kind in kinds):
+                own = {
+                    shelf.path(path): digest
+                    for path, digest in files.items()
+                    if not _is_same(f"{folder}/{shelf.path(path)}", f"{directory}/{path}")
+                }
+                yield from _differences(folder, own)
     if built:
-        yield from differences(folder, {n: sha256(t.encode()) for n, t in manifest.files.items()})
-        for directory, _, names in os.walk(folder, followlinks=True):
-            prefix = Path(directory).relative_to(folder)
-            for name in names:
-                is_data = (is_image(name) or name.endswith(".txt")) and not name.startswith(".")
-                if is_data and (prefix / name).as_posix() not in known:
-                    yield f"{Path(directory, name)} was added"
+        yield from _differences(folder, {n: sha256(t.encode()) for n, t in manifest.files.items()})
+        for place, _, names in os.walk(folder, followlinks=True):
+            prefix = "".join(f"{name}/" for name in Path(place).relative_to(folder).parts)
+            for name in (name for name in names if prefix + name not in known):
+                if (is_image(name) or name.endswith(".txt")) and not name.startswith("."):
+                    yield f"{Path(place, name)} was added"
+
+
+def _is_same(one: str | Path, other: str | Path) -> bool:
+    try:
+        first, second = os.stat(one), os.stat(other)
+    except OSError:
+        return False
+    # Some file systems give every file the number 0.
+    return bool(first.st_ino) and os.path.samestat(first, second)
+
+
+def _differences(root: Path, expected: dict[str, str]) -> Iterator[str]:
+    prefix = f"{root}/"
+    for name, digest in expected.items():
+        try:
+            if sha256(read_bytes(prefix + name)) != digest:
+                yield f"{root / name} was changed"
+        except FileNotFoundError:
+            yield f"{root / name} is missing"
+        except OSError as error:
+            yield f"{root / name} cannot be read ({error.strerror})"

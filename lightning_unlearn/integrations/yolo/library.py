@@ -5,8 +5,8 @@ import os
 import platform
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -57,17 +57,26 @@ def own_trainer(task: str, name: str | None) -> Any:
     return getattr(import_module(module), attribute)
 
 
-def build_trainer(kind: Any, overrides: dict[str, Any], callbacks: dict[str, list[Any]]) -> Any:
-    """A trainer reads its dataset at once, and would run the ``download:`` of a partial one."""
-    module: Any = import_module("ultralytics.engine.trainer")
-    check = module.check_det_dataset
-    module.check_det_dataset = partial(check, autodownload=False)
+@contextmanager
+def without_downloads(role: str) -> Iterator[None]:
+    """Keep a ``trainer`` or a ``validator`` from running the ``download:`` of a partial dataset."""
+    module: Any = import_module(f"ultralytics.engine.{role}")
+    check, missing = module.check_det_dataset, []
+
+    def check_only(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return check(*arguments, **keywords | {"autodownload": False})
+        except FileNotFoundError as error:
+            missing.append(error)
+            raise
+
+    module.check_det_dataset = check_only
     try:
-        return kind(overrides=overrides, _callbacks=callbacks)
-    except RuntimeError as error:
-        if isinstance(error.__cause__, FileNotFoundError):
+        yield
+    except (RuntimeError, FileNotFoundError) as error:
+        if missing:
             mend = "Correct the path, or fetch the data yourself: 'download:' is never run."
-            raise UnlearnError(f"{error.__cause__}\n{mend}") from error
+            raise UnlearnError(f"{missing[0]}\n{mend}") from error
         raise
     finally:
         module.check_det_dataset = check

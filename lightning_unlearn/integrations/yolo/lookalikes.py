@@ -1,16 +1,22 @@
-"""Resized and re-encoded copies, found by perceptual hash."""
+"""Resized, re-encoded, turned and augmented copies, found by perceptual hash and by name."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from tqdm import tqdm
 
 from lightning_unlearn.integrations.yolo.finding import Found
-from lightning_unlearn.integrations.yolo.images import LOOKALIKE_BITS, appearance
+from lightning_unlearn.integrations.yolo.images import (
+    LOOKALIKE_BITS,
+    appearance,
+    turned_appearances,
+)
 from lightning_unlearn.integrations.yolo.parts import Pool
 from lightning_unlearn.integrations.yolo.versions import Catalog
+
+_ROBOFLOW = ".rf."
 
 
 @dataclass(frozen=True)
@@ -29,25 +35,53 @@ class Lookalike:
 def lookalikes(catalog: Catalog, pool: Pool, found: Found, *, keep: bool) -> list[Lookalike]:
     """Each image is decoded once, on the first search. ``keep`` stores what that found."""
     index = _index(catalog, pool, keep)
-    named = found.hashes
-    wanted = {image: index.get(image) for image in sorted(named)}
-    for image, path in found.files.items():
-        wanted[image] = appearance(path.read_bytes())
+    named, wanted = found.hashes, _turned(pool, found)
     others = [image for image, bits in index.items() if bits is not None and image not in named]
     table = np.array([index[image] for image in others], np.uint64)
     nearest: dict[str, tuple[int, str]] = {}
-    for image, bits in wanted.items():
-        if bits is not None:
+
+    def offer(other: str, distance: int, image: str) -> None:
+        nearest[other] = min(nearest.get(other, (distance, image)), (distance, image))
+
+    for image, turns in wanted.items():
+        for bits in turns:
             distances = np.bitwise_count(table ^ np.uint64(bits))
             for at in np.flatnonzero(distances <= LOOKALIKE_BITS):
-                pair = (int(distances[at]), image)
-                nearest[others[at]] = min(nearest.get(others[at], pair), pair)
+                offer(others[at], int(distances[at]), image)
+    for other, image in _roboflow_siblings(pool, found):
+        own, turns = index.get(other), wanted.get(image, ())
+        apart = ((own ^ bits).bit_count() for bits in turns if own is not None)
+        offer(other, min(apart, default=64), image)
     matches = {}
     for part, row in pool.holding(nearest):
         distance, like = nearest[image := part.images[row]]
         place = os.path.join(part.places[0]["images"], part.names[row] or image)
         matches[image] = Lookalike(image, place, like, distance)
     return sorted(matches.values(), key=lambda match: (match.distance, match.path))
+
+
+def _turned(pool: Pool, found: Found) -> dict[str, list[int]]:
+    turns = {image: turned_appearances(path.read_bytes()) for image, path in found.files.items()}
+    lacking = found.hashes - turns.keys()
+    for part in pool.parts.values():
+        if not lacking.isdisjoint(part.images):
+            turns |= {image: turned_appearances(c) for image, c in pool.images(part, lacking)}
+            lacking -= turns.keys()
+    return turns
+
+
+def _roboflow_siblings(pool: Pool, found: Found) -> Iterator[tuple[str, str]]:
+    """Roboflow names each augmented copy of ``a.jpg`` ``a_jpg.rf.<hash>.jpg``."""
+    named = found.hashes
+    names = [(path.name, image) for image, path in found.files.items()]
+    names += [(part.names[row] or "", part.images[row]) for part, row in pool.holding(named)]
+    uploads = {name.partition(_ROBOFLOW)[0].replace(".", "_"): image for name, image in names}
+    for part in pool.parts.values():
+        for name, other in zip(part.names, part.images, strict=True):
+            if name and _ROBOFLOW in name and other not in named:
+                upload = name.partition(_ROBOFLOW)[0].replace(".", "_")
+                if upload in uploads:
+                    yield other, uploads[upload]
 
 
 def forget_appearances(catalog: Catalog, images: Collection[str]) -> None:
@@ -69,7 +103,7 @@ def _index(catalog: Catalog, pool: Pool, keep: bool) -> dict[str, int | None]:
     new: dict[str, int | None] = {}
     quiet = not (catalog.progress and lacking)
     for part in tqdm(lacking, "Perceptual hashes", unit=" parts", disable=quiet):
-        for image, content in pool.images(part, skip=index):
+        for image, content in pool.images(part, {i for i in part.images if i not in index}):
             index[image] = new[image] = appearance(content)
     if keep:
         _store(catalog, new)

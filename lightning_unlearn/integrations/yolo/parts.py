@@ -169,12 +169,12 @@ class Pool:
                 pack.unlink(missing_ok=True)
         return directory
 
-    def images(self, part: Part, skip: Collection[str]) -> Iterator[tuple[str, bytes]]:
-        """The hash and the bytes of each image that is still there, without unpacking."""
+    def images(self, part: Part, wanted: Collection[str]) -> Iterator[tuple[str, bytes]]:
+        """The hash and the bytes of each wanted image that is still there, without unpacking."""
         pack = self.folder / f"{part.id}.pack"
         packed = _unpacked(pack) if pack.exists() else {}
         for image, name in zip(part.images, part.names, strict=True):
-            if name is None or image in skip:
+            if name is None or image not in wanted:
                 continue
             if content := packed.get(f"images/{name}"):
                 yield image, content

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 from tqdm import tqdm
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo.files import read_bytes
 from lightning_unlearn.integrations.yolo.images import (
     CorruptImageError,
     as_trained,
@@ -31,7 +31,6 @@ LARGE_SPLIT = 2048
 """A split of more images is cut into parts, so that a small change rewrites little."""
 PART_IMAGES = 128
 _SMALL_FILE = 64 * 1024
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _Found = tuple[str, int, int, int, int]
 """A file's path, size and inode, and its two times: copying tools set the first one back."""
@@ -183,11 +182,6 @@ def _cut(group: Group) -> Iterator[Group]:
 
 def _content(path: str, size: int) -> bytes:
     try:
-        descriptor = os.open(path, _READ_FLAGS)
-        try:
-            content = os.read(descriptor, size + 1)
-        finally:
-            os.close(descriptor)
-        return content if len(content) == size else Path(path).read_bytes()
+        return read_bytes(path, size)
     except OSError as error:
         raise UnlearnError(f"Cannot read {path!r}: {error.strerror}.") from error

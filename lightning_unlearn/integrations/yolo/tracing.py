@@ -36,7 +36,9 @@ class Trace(list[Exposure]):
             asked = names.get(exposure.id or "", exposure.id or exposure.subject)
             reason = f" ({exposure.reason})" if exposure.reason else ""
             lines.append(f"{asked}: {exposure.model} {exposure.verdict}{reason}")
-        lines += [f"In {i.version} {i.split}: {i.name or i.hash}" for i in self.images]
+        lines += [
+            f"In {i.version} {i.split}: {i.name or f'{i.hash} (purged)'}" for i in self.images
+        ]
         lines += [f"Looks alike ({m.distance} bits off): {m.path}" for m in self.lookalikes]
         lines += [f"In no version: {query}" for query in self.unknown]
         return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)

@@ -88,7 +88,8 @@ class Tracker:
 
         model.add_callback("on_val_start", record)
         try:
-            return type(model).val(model, *arguments, **keywords)
+            with library.without_downloads("validator"):
+                return type(model).val(model, *arguments, **keywords)
         finally:
             model.callbacks["on_val_start"].remove(record)
 
@@ -137,7 +138,8 @@ class Tracker:
         given = {role: weights for role, (weights, _) in starts.items()}
         data = _located(data, task)
         dataset = self._take(data, task)
-        trainer = library.build_trainer(kind, overrides, _callbacks)
+        with library.without_downloads("trainer"):
+            trainer = kind(overrides=overrides, _callbacks=_callbacks)
         dataset = dataset or self._take_copy(data, trainer)
 
         if earlier:

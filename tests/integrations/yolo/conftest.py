@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from lightning_unlearn.integrations.yolo import YOLOProject
@@ -7,7 +5,9 @@ from tests.integrations.yolo.offline import keep_ultralytics_offline
 
 keep_ultralytics_offline()
 
-CHARTS = (
+SLOW_EXTRAS = (
+    "engine.trainer.BaseTrainer._clear_memory",
+    "nn.tasks.model_info",
     "engine.trainer.plot_results",
     "models.yolo.detect.train.plot_labels",
     "utils.metrics.plot_pr_curve",
@@ -23,14 +23,12 @@ def project(tmp_path):
 
 @pytest.fixture(scope="module")
 def ultralytics():
-    """The real library, less the charts and garbage collections that dwarf a tiny training."""
+    """The real library, less the charts, summaries and collections that dwarf a tiny run."""
     module = pytest.importorskip("ultralytics")
-    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
-        for chart in CHARTS:
-            patch.setattr(f"ultralytics.{chart}", lambda *arguments, **keywords: None)
+        for extra in SLOW_EXTRAS:
+            patch.setattr(f"ultralytics.{extra}", lambda *arguments, **keywords: None)
         yield module
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -126,12 +126,14 @@ def test_a_pixel_cache_of_a_replaced_image_is_refused_and_purged(project, ultral
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_download_is_not_run_for_any_missing_split(packed, project, datasets_folder):
+def test_download_is_not_run_for_any_missing_split(packed, project, ultralytics, datasets_folder):
     data = dataset("d")
     write(data, data.read_text() + "test: absent\ndownload: open('ran', 'w')")
     source = shutil.make_archive("d", "zip", ".", "d") if packed else data
     with pytest.raises(UnlearnError, match="never run"):
         train(project, "m", source, split="test")
+    with pytest.raises(UnlearnError, match="never run"):
+        project.track(ultralytics.YOLO(architecture())).val(data=str(source), split="test")
     assert not Path("ran").exists()
 
 

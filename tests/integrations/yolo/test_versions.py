@@ -166,6 +166,24 @@ def test_lookalikes_are_shown_and_never_erased_unasked(project):
     assert not holders(bits)
 
 
+def test_turned_and_augmented_copies_are_lookalikes(project):
+    data = dataset("d", train=30)
+    with Image.open(FIRST) as image:
+        for turn in Image.Transpose:
+            image.transpose(turn).save(f"d/images/val/{turn.name}.png")
+    for name in ("train0_jpg.rf.1f.jpg", "train0_jpg.rf.2e.jpg", "train00_jpg.rf.3d.jpg"):
+        photo(f"d/images/train/{name}")
+    project.version(data)
+
+    def alike(query):
+        return {Path(match.path).stem for match in project.trace(query).lookalikes}
+
+    siblings = {"train0_jpg.rf.1f", "train0_jpg.rf.2e"}
+    assert alike("train0.jpg") == {turn.name for turn in Image.Transpose} | siblings
+    assert alike("train0_jpg.rf.1f.jpg") == {"train0_jpg.rf.2e"}
+    assert alike(photo("mail/train00.jpg")) == {"train00_jpg.rf.3d"}
+
+
 def test_a_request_that_empties_a_split_is_refused(project):
     project.version(dataset("d", val=1))
     before = contents()
