@@ -1,0 +1,28 @@
+"""A program written against a release keeps working."""
+
+import json
+
+import pytest
+
+from tests.formats.public_api import PINNED, breaks, broken, describe, promised
+
+
+def test_nothing_pinned_is_broken_and_nothing_new_is_unpinned():
+    api = describe()
+    assert broken(api) == []
+    assert promised(api) == json.loads(PINNED.read_text()), "Run python -m tests.formats.public_api."
+
+
+@pytest.mark.parametrize(
+    ("new", "is_break"),
+    [
+        ("store name='model' *seed=0 *extra=None", False),
+        ("store name='model' extra=1 *seed=0", False),
+        ("store extra=1 name='model' *seed=0", True),
+        ("store name='other' *seed=0", True),
+        ("store name='model'", True),
+        ("store name='model' *seed=0 *needed", True),
+    ],
+)
+def test_what_counts_as_a_break(new, is_break):
+    assert breaks("store name='model' *seed=0", new) == is_break
