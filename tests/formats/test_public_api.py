@@ -10,7 +10,9 @@ from tests.formats.public_api import PINNED, breaks, broken, describe, promised
 def test_nothing_pinned_is_broken_and_nothing_new_is_unpinned():
     api = describe()
     assert broken(api) == []
-    assert promised(api) == json.loads(PINNED.read_text()), "Run python -m tests.formats.public_api."
+    assert promised(api) == json.loads(PINNED.read_text()), (
+        "Run python -m tests.formats.public_api."
+    )
 
 
 @pytest.mark.parametrize(
