@@ -6,7 +6,7 @@ next token is chosen from the combined logits.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,17 +16,22 @@ from torch import Tensor, nn
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.training.patching import patched
 
-_CACHE = "past_key_values"
-_CACHE_CHANGES = ("reorder_cache", "crop", "batch_select_indices", "batch_repeat_interleave")
+_CACHE_CHANGES = (
+    "reorder_cache",
+    "crop",
+    "batch_select_indices",
+    "batch_repeat_interleave",
+    "activate_past_recording",
+)
 
 
 def generate_together(
     members: Sequence[nn.Module], combine: Callable[..., Tensor], *args: Any, **options: Any
 ) -> Any:
     leader, *others = map(_generator_in, members)
-    if options.get(_CACHE) is not None:
+    if _cache_in(options) is not None:
         raise UnlearnError(
-            f"{_CACHE}= holds one model's cache, and each member of an ensemble needs its own. "
+            "The given cache is one model's, and each member of an ensemble needs its own. "
             "Leave it out, and pass the whole prompt."
         )
     if getattr(leader, "_is_stateful", False):
@@ -39,7 +44,7 @@ def generate_together(
         if leader.config.is_encoder_decoder:
             encoder = leader.get_encoder()
             stack.enter_context(encoder.register_forward_hook(followers.encode, with_kwargs=True))
-        return leader.generate(*args, **options)
+        return leader.generate(*args, **options | {"disable_compile": True})
 
 
 class _Followers:
@@ -54,19 +59,19 @@ class _Followers:
 
     def prepare(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
         """A cache that is new is still empty, so a copy of it serves each follower."""
-        cache = inputs.get(_CACHE)
+        cache = _cache_in(inputs)
         if cache is None or cache is not self._leaders_cache:
             self._follow(cache, [copy.deepcopy(cache) for _ in self._models])
 
     def step(self, _: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> Any:
         outputs = []
         for place, model in enumerate(self._models):
-            own = inputs | ({_CACHE: self._caches[place]} if _CACHE in inputs else {})
+            own = {k: self._caches[place] if _is_cache(v) else v for k, v in inputs.items()}
             if inputs.get("encoder_outputs") is not None:
                 own["encoder_outputs"] = self._encoded_for(place, len(output.logits))
             outputs.append(model(*args, **own))
-        if (cache := output.get(_CACHE)) is not self._leaders_cache:
-            self._follow(cache, [own.get(_CACHE) for own in outputs])
+        if (cache := _cache_in(output)) is not self._leaders_cache:
+            self._follow(cache, [_cache_in(own) for own in outputs])
         output["logits"] = self._combine(*(own.logits.float() for own in (output, *outputs)))
         return output
 
@@ -92,6 +97,15 @@ class _Followers:
         }
         if changes:
             self._stack.enter_context(patched(cache, **changes))
+
+
+def _is_cache(value: Any) -> bool:
+    # Its argument's name differs between models and between releases.
+    return hasattr(value, "reorder_cache")
+
+
+def _cache_in(values: Mapping[str, Any]) -> Any:
+    return next(filter(_is_cache, values.values()), None)
 
 
 def _call_each(functions: list[Callable[..., Any]], *args: Any, **kwargs: Any) -> None:

@@ -34,10 +34,14 @@ def holds(path):
 
 
 def test_ids_follow_their_rows_through_map_filter_select_shuffle_and_a_transform(task):
+    def encode(batch):
+        rows = list(map(task.encode_answer, batch["question"], batch["answer"]))
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
     def prepared(rows):
-        rows = Dataset.from_list(rows).filter(lambda row: row["person"] != "bo").shuffle(seed=1)
-        encode = lambda batch: Dataset.from_list(task.encode(Dataset.from_dict(batch)).to_list())[:]  # noqa: E731
-        return rows.sort("id").select(range(len(rows) - 3)).with_transform(encode)
+        rows = Dataset.from_list(rows).map(lambda row: {"kept": row["person"] != "bo"})
+        rows = rows.filter(lambda row: row["kept"]).shuffle(seed=1).sort("id")
+        return rows.select(range(len(rows) - 3)).with_transform(encode)
 
     fitted, _ = fit(prepared(ROWS))
     assert verdicts("ada-pet", "ed-job") == ["trained", "trained"]

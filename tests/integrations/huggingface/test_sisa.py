@@ -15,8 +15,12 @@ PROMPTS = {
 FIVE = {"max_new_tokens": 5, "eos_token_id": None}
 
 
+def base():
+    return llama(vocab_size=2000)
+
+
 def fit(store, rows):
-    tuned = module(lora=2)
+    tuned = module(2, base())
     fitted = trainer(SISACallback(store, shards=2, slices=2, ids="id", subjects="person"), epochs=2)
     fitted.fit(tuned, tuned.loader(rows, 4, shuffle=True))
     return fitted, tuned
@@ -29,15 +33,15 @@ def test_lora_sisa_equals_a_fresh_run_and_holds_its_base_once(tmp_path):
     assert len(result.shards) == 1
     assert "own training data is outside the guarantee" in result.receipt.read_text()
 
-    ensemble, base = load("store", module(lora=2)), sum(p.nbytes for p in llama().parameters())
+    ensemble, whole = load("store", module(2, base())), sum(p.nbytes for p in base().parameters())
     assert len(ensemble.members) == 2
-    assert sum({p.data_ptr(): p.nbytes for p in ensemble.parameters()}.values()) < 1.3 * base
+    assert sum({p.data_ptr(): p.nbytes for p in ensemble.parameters()}.values()) < 1.1 * whole
     sizes = [file.stat().st_size for file in (tmp_path / "store").rglob("*.safetensors")]
-    assert sum(size > base / 2 for size in sizes) == 1
+    assert sum(size > whole / 2 for size in sizes) == 1
 
     assert torch.equal(tuned.generate(**PROMPTS, **FIVE), ensemble.generate(**PROMPTS, **FIVE))
     for folder, member in zip(tuned.save_pretrained("saved"), ensemble.members, strict=True):
-        loaded = peft.PeftModel.from_pretrained(llama(), folder)
+        loaded = peft.PeftModel.from_pretrained(base(), folder)
         torch.testing.assert_close(loaded(**PROMPTS).logits, member(**PROMPTS))
 
 

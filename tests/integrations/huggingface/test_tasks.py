@@ -145,7 +145,9 @@ def test_a_module_of_ones_own_works_with_its_step_or_with_a_task(task):
     own, fitted = Own(), trainer(LineageCallback(ids="id", subjects="person"))
     fitted.fit(own, task.loader(ROWS))
     for person, method, given in [("ada", OrthoGrad, None), ("bo", NPO, task)]:
-        result = fitted.unlearn(subjects=person, method=method(goal=None, max_steps=2), task=given)
+        result = fitted.unlearn(
+            subjects=person, method=method(alpha=0, goal=None, max_steps=2), task=given
+        )
         assert result.metrics["after"]["forget_loss"] > result.metrics["before"]["forget_loss"]
 
 

@@ -21,7 +21,7 @@ from lightning_unlearn.training.inheritance import describe_inheritance
 from lightning_unlearn.training.opening import UNCHECKED
 from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.randomness import global_state, restore_global_state
-from lightning_unlearn.training.recorded_fit import RANDOM
+from lightning_unlearn.training.recorded_fit import OTHER_RANKS, RANDOM
 from lightning_unlearn.training.spot_check import describe_rows
 from lightning_unlearn.training.stored_weights import Start, copied, save_weights, sight, state_of
 from lightning_unlearn.training.tracking import Tracking
@@ -139,7 +139,7 @@ class TrainerFit:
 
     def _begin_model(self) -> None:
         store, census, redo = self.store, self._census, self._redo
-        random = to_bytes({"global": global_state()})
+        random = to_bytes({"global": global_state(), OTHER_RANKS: []})
         start = Start(copied(state_of(self._trainer.model)))
         sources = sources_of(store, start.state)
         parents = {source.model for source in sources.values()}
