@@ -24,7 +24,7 @@ from lightning_unlearn.methods import NPO, RMU, Context, GradDiff, GradientAscen
 
 BATCH = 4
 # Without the guard, a method that harms the model shows that harm in place of a rollback.
-SHARED: dict[str, Any] = {"batch_size": BATCH, "max_steps": 30, "max_utility_drop": None}
+SHARED: dict[str, Any] = {"batch_size": BATCH, "max_steps": 40, "max_utility_drop": None}
 METHODS = {method.name: method(**SHARED) for method in (NPO, OrthoGrad, GradientAscent, RMU)}
 TITLES = {"full": "untouched", "retrained": "retrained", "sisa": "LoRA-SISA"}
 RELEARNED_ROWS = 10

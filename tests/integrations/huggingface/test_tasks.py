@@ -144,11 +144,10 @@ class Own(L.LightningModule):
 def test_a_module_of_ones_own_works_with_its_step_or_with_a_task(task):
     own, fitted = Own(), trainer(LineageCallback(ids="id", subjects="person"))
     fitted.fit(own, task.loader(ROWS))
-    for person, method, given in [("ada", OrthoGrad, None), ("bo", NPO, task)]:
-        result = fitted.unlearn(
-            subjects=person, method=method(alpha=0, goal=None, max_steps=2), task=given
-        )
-        assert result.metrics["after"]["forget_loss"] > result.metrics["before"]["forget_loss"]
+    for rows, method, given in [(ADA, OrthoGrad, None), (OTHERS[:3], NPO, task)]:
+        before, chosen = nll(own.lm, task, rows), method(alpha=0, goal=None, max_steps=2)
+        fitted.unlearn(subjects=rows[0]["person"], method=chosen, task=given)
+        assert nll(own.lm, task, rows).mean() > before.mean()
 
 
 def test_evaluate_attacks_by_min_k_and_by_relearning(memorised, task):
