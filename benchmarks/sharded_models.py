@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -127,9 +127,11 @@ def accuracy(scores: Tensor) -> float:
     return 100 * (scores.argmax(1) == images(train=False).tensors[1]).float().mean().item()
 
 
-def one_id_a_slice(store: Path, name: str = "model") -> list[str]:
+def one_id_a_slice(
+    store: Path, name: str = "model", among: Iterable[int] = range(3000)
+) -> list[str]:
     """The first id in each slice that is still trained on."""
-    seen = Store(store).trace(range(3000))
+    seen = Store(store).trace(among)
     found = {e.slice: e.id for e in reversed(seen) if (e.model, e.verdict) == (name, "trained")}
     return [str(found[number]) for number in sorted(found, key=str)]
 

@@ -19,7 +19,8 @@ from statistics import mean, median
 from typing import Any
 
 import numpy as np
-import sisa_heads
+import sisa_accuracy
+import sisa_ridge
 from matplotlib.figure import Figure
 from sharded_models import (
     CNN,
@@ -139,9 +140,9 @@ def plot(rows: list[Row], path: Path) -> None:
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "mlp": partial(speed, MLP),
     "cnn": partial(speed, CNN),
-    "accuracy": sisa_heads.keeping_accuracy,
+    "accuracy": sisa_accuracy.candidates,
     "risk": risk,
-    "ridge": sisa_heads.pretrained,
+    "ridge": sisa_ridge.pretrained,
     "processes": processes,
 }
 

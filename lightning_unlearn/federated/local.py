@@ -17,7 +17,7 @@ from lightning_unlearn.federated.rounds import Ascent, Order, Update
 from lightning_unlearn.functional.batches import count_rows
 from lightning_unlearn.functional.weights import State
 from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.training.children import _quiet as quiet
+from lightning_unlearn.training.children import quiet as quiet
 from lightning_unlearn.training.copies import built_by, copy_of
 from lightning_unlearn.training.loaders import altered, batch_size_of, is_stream, offered_indices
 from lightning_unlearn.training.lone_trainers import lone_trainer

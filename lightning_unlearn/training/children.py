@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.training.lone_trainers import quickly_built
 from lightning_unlearn.training.packages import classes, from_package_of
 from lightning_unlearn.training.patching import do_nothing, patched
 from lightning_unlearn.training.prefixed_logger import PrefixedLogger
@@ -125,8 +126,9 @@ class Children:
             if label is None
             else [PrefixedLogger(own, label, self.ranks) for own in parent.loggers]
         )
-        with _quiet():
-            child = _child_class(from_package_of(parent, "Trainer"))(
+        with quiet():
+            child = quickly_built(
+                _child_class(from_package_of(parent, "Trainer")),
                 accelerator=parent.accelerator,
                 plugins=[fresh_precision_plugin(parent), parent.strategy.checkpoint_io],
                 callbacks=[*callbacks[:place], *own, *callbacks[place:]],
@@ -172,7 +174,7 @@ class Children:
         child._checkpoint_connector._select_ckpt_path = lambda *args, **kwargs: path
         child.strategy.load_checkpoint = lambda *args, **kwargs: checkpoint
         with ExitStack() as stack:
-            stack.enter_context(_quiet())
+            stack.enter_context(quiet())
             stack.enter_context(deterministic_kernels(child.strategy.root_device))
             if datamodule := sources.datamodule:
                 # It is set up already, and doing so again could split the data anew.
@@ -241,18 +243,20 @@ def _child_class(base: Any) -> type:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The parent has said all this once; a hundred stages need not repeat it."""
-    loggers = [logging.getLogger(name) for name in _LOGGERS]
-    levels = [logger.level for logger in loggers]
+    levels = {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"(?s).*({'|'.join(_ROUTINE_WARNINGS)})")
-        for logger in loggers:
-            logger.setLevel(max(logger.level, logging.WARNING))
+        for logger in map(logging.getLogger, _LOGGERS):
+            # Setting a level clears every logger's cache, so it is done only where needed.
+            if logger.getEffectiveLevel() < logging.WARNING:
+                levels[logger] = logger.level
+                logger.setLevel(logging.WARNING)
         try:
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
+            for logger, level in levels.items():
                 logger.setLevel(level)
 
 

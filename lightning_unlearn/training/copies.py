@@ -23,7 +23,7 @@ def copy_of(template: nn.Module, *, sharing: Collection[str] = ()) -> Any:
         return copy.deepcopy(template, {id(value): value for value in shared})
     except Exception as error:
         raise UnlearnError(
-            f"{type(template).__name__} cannot be copied for each shard ({error}). {_MEND}"
+            f"{type(template).__name__} cannot be copied ({error}). {_MEND}"
         ) from error
 
 
@@ -51,7 +51,7 @@ def require_copyable(template: nn.Module) -> None:
     ]
     if bound:
         raise UnlearnError(
-            f"{type(template).__name__} cannot be copied for each shard: the functions in "
+            f"{type(template).__name__} cannot be copied: the functions in "
             f"{some(bound)} refer to the original module. {_MEND}"
         )
 

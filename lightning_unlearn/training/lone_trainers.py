@@ -1,4 +1,4 @@
-"""Short-lived Trainers that have no parent, such as one for each client in each round."""
+"""Short-lived Trainers, such as one for each stage of a shard or each client in each round."""
 
 from functools import cache
 from importlib import import_module, metadata
@@ -16,11 +16,15 @@ _REGISTRIES = [
 _entry_points = cache(metadata.entry_points)
 
 
-def lone_trainer(package: Any, options: dict[str, Any]) -> Any:
-    """A Trainer that neither writes nor resumes SLURM's checkpoints, which no record knows of."""
+def quickly_built(kind: Any, **options: Any) -> Any:
     first, second = (patched(registry, entry_points=_entry_points) for registry in _REGISTRIES)
     with first, second:
-        trainer = package.Trainer(**options)
+        return kind(**options)
+
+
+def lone_trainer(package: Any, options: dict[str, Any]) -> Any:
+    """A Trainer that neither writes nor resumes SLURM's checkpoints, which no record knows of."""
+    trainer = quickly_built(package.Trainer, **options)
     trainer._checkpoint_connector._select_ckpt_path = do_nothing
     trainer._accelerator_connector.cluster_environment = LightningEnvironment()
     return trainer

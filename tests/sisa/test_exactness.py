@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import (
     EMAWeightAveraging,
     StochasticWeightAveraging,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import Store, UnlearnError, UnlearnWarning, load, weights_hash
 from tests.models import Net, Rows, Steps, loader, seeded
@@ -167,3 +167,23 @@ def test_a_damaged_checkpoint_falls_back_to_an_earlier_stage():
     with pytest.warns(UnlearnWarning, match="slice 1 is damaged"):
         result = trainer.unlearn(gone)
     assert result.weights_after == fresh_hash(gone, **options)
+
+
+def test_shards_that_start_from_a_sharded_base_follow_it():
+    def both(store, rows):
+        base, tuned = (
+            sharded(store=store, name=n, shards=s) for n, s in (("base", 1), ("model", 2))
+        )
+        base.fit(seeded(), loader(Subset(rows, [i for i, n in enumerate(rows.ids) if n % 3 == 0])))
+        model = Net()
+        model.load_state_dict(load(store, Net(), "base").members[0].state_dict())
+        tuned.fit(model, loader(rows))
+        return base, tuned, model
+
+    base, tuned, model = both("store", Rows())
+    assert len(tuned.unlearn([4]).shards) == 1
+    with pytest.raises(UnlearnError, match="Unlearn that parent first"):
+        tuned.unlearn([6])
+    assert base.unlearn([6]).outstanding == ["model"]
+    assert tuned.unlearn([6]).shards == [0, 1]
+    assert weights_hash(model) == weights_hash(both("fresh", Rows(without=[4, 6]))[2])

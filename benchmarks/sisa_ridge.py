@@ -1,4 +1,4 @@
-"""The parts of the SISA benchmark that put a ridge head on features."""
+"""The part of the SISA benchmark that puts a ridge head on a pretrained encoder."""
 
 import time
 from collections.abc import Iterator
@@ -103,7 +103,3 @@ def pretrained(rounds: int) -> Iterator[Row]:
     name = "ResNet-18"
     yield Row(name, "ridge head", fit / median(requests), accuracy(model.head(tested)), details)
     yield Row(name, "trained probe", 1, accuracy(trained_probe(features, labels)(tested)), {})
-
-
-def keeping_accuracy(rounds: int) -> Iterator[Row]:
-    yield from ()
