@@ -67,8 +67,8 @@ def test_the_page_tells_how_the_request_stands_now():
 
 
 def test_leftovers_that_were_not_found_and_a_contrary_verdict_stay_open():
-    result = request(copies=["moved.ckpt"])
-    Path("moved.ckpt").rename("elsewhere.ckpt")
+    result = request(copies=["gone.ckpt"])
+    Path("gone.ckpt").unlink()
     measured = measured_on(result.weights_after) | {"charts": {}}
     measured["verdict"]["outcome"] = "under_forgotten"
     points = Page(write_report("r.html", measured, result=result.receipt))["open"]
