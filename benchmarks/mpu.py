@@ -5,13 +5,14 @@ come from the operating system, so a new run's figures differ a little.
 """
 
 import argparse
+import copy
 import json
 import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from dataclasses import astuple, dataclass, fields
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,18 @@ import numpy as np
 import torch
 from mpu_attacks import Weights, aligned, recovered, tokens_found
 from safetensors.torch import load_file, save_file
-from tofu_setup import BASE, ROWS_AN_AUTHOR, Rows, Setup
+from tofu_setup import BASE, Rows, Setup
 from transformers import AutoModelForCausalLM
 
 from lightning_unlearn.integrations.huggingface import memorization
 from lightning_unlearn.methods import NPO, Context, GradientAscent
 from lightning_unlearn.mpu import MPUClient, MPUServer
 from lightning_unlearn.mpu.combining import norm
+from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
 from lightning_unlearn.mpu.secret import Secret
 
-# Fixed steps: with a goal, every run would stop at the same loss, whatever the noise did to it.
-STEPS: dict[str, Any] = {"goal": None, "max_utility_drop": None, "max_steps": 5}
-METHODS = {
-    "ascent-sgd": GradientAscent(optimizer="sgd", step_size=0.05, **STEPS),
-    "npo-adam": NPO(step_size=0.5, **STEPS),
-}
+METHODS = {"ascent": GradientAscent, "npo": NPO}
 NOISES = (0.01, 0.1)
 ATTACKS = {"weights": 0.01, "base": 0.1}
 COPIES = (2, 8)
@@ -44,17 +41,36 @@ EMBEDDINGS = "model.embed_tokens.weight"
 
 @dataclass
 class ClientSetup(Setup):
-    """The client erases the last ``erased`` of the authors whom the retrained model never saw."""
+    """The size of the client's request.
 
-    utility_rows: int = 8
+    Attributes:
+        erased_rows: How many of the forgotten authors' rows the client erases and is judged on.
+        memory_layers: How many of the model's 30 layers the server has when its memory is measured.
+    """
+
+    utility_rows: int = 6
     wrong_answers: int = 1
-    max_new_tokens: int = 32
-    erased: int = 1
+    max_new_tokens: int = 16
+    erased_rows: int = 8
+    steps: int = 2
+    memory_layers: int = 6
 
     @cached_property
     def rows(self) -> dict[str, Rows]:
         rows = self.trained_on.rows
-        return rows | {"forget": rows["forget"][-ROWS_AN_AUTHOR * self.erased :]}
+        count = self.erased_rows
+        return rows | {
+            name: rows[name][:: max(len(rows[name]) // count, 1)][:count]
+            for name in ("forget", "holdout")
+        }
+
+    @cached_property
+    def original(self) -> Any:
+        return self.merged("full")
+
+    def method(self, name: str) -> Any:
+        # Fixed steps: with a goal, every run would stop at one loss, whatever the noise did to it.
+        return METHODS[name](goal=None, max_utility_drop=None, max_steps=self.steps, step_size=0.4)
 
     @cached_property
     def trained_on(self) -> Setup:
@@ -64,12 +80,12 @@ class ClientSetup(Setup):
         return self.trained_on.store(name)
 
     def path(self, stage: str, suffix: str = "json") -> Path:
-        size = f"{self.erased}-{self.utility_rows}-{self.wrong_answers}-{self.max_new_tokens}"
+        size = "-".join(map(str, astuple(self)))
         (folder := self.folder / f"mpu-{size}").mkdir(exist_ok=True)
         return folder / f"{stage}.{suffix}"
 
     def scores(self, model: Any) -> dict[str, Any]:
-        reference = self.result(f"mpu-{self.erased}-retrained", partial(self.merged, "retrained"))
+        reference = self.result(f"retrained-{self.erased_rows}", partial(self.merged, "retrained"))
         result = self.evaluate(model)
         losses = {name: list(result.sets[name].nll) for name in ("forget", "retain")}
         return result.metrics(reference) | {"losses": losses}
@@ -89,30 +105,36 @@ def less(left: Weights, right: Weights) -> dict[str, torch.Tensor]:
     return {name: left[name] - right[name] for name in left}
 
 
+@cache
 def public_base() -> Any:
     return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
 
 
 def untouched(setup: ClientSetup, _: Path) -> dict[str, Any]:
-    model, rows = setup.merged("full"), {"forget": setup.data.forget, "retain": setup.data.retain}
+    model, rows = (
+        copy.deepcopy(setup.original),
+        {"forget": setup.data.forget, "retain": setup.data.retain},
+    )
     return {name: list(memorization(model, rows[name], task=setup.task).nll) for name in rows}
 
 
 def directly(setup: ClientSetup, method: str, _: Path) -> dict[str, Any]:
-    model = setup.merged("full")
+    """The client's own rule, on the server's own weights."""
+    model = copy.deepcopy(setup.original)
     start = weights_of(model)
-    outcome = METHODS[method].run(Context(model, **setup.client_data(), task=setup.task))
+    context = Context(model, **setup.client_data(), task=setup.task)
+    outcome = equivariant(setup.method(method), model).run(context)
     assert outcome.met, outcome.notes
     save_file(less(weights_of(model), start), setup.path(method, "safetensors"))
     return setup.scores(model)
 
 
 def through_mpu(setup: ClientSetup, method: str, noise: float, folder: Path) -> dict[str, Any]:
-    model = setup.merged("full")
+    model = copy.deepcopy(setup.original)
     start, direct = weights_of(model), load_file(setup.path(method, "safetensors"))
     server = MPUServer(model, folder / "store", noise=noise, base=public_base())
     server.publish(folder / "out")
-    client = MPUClient(METHODS[method], **setup.client_data(), task=setup.task)
+    client = MPUClient(setup.method(method), **setup.client_data(), task=setup.task)
     assert client.run(folder / "out", folder / "updates").status == "done"
 
     # A server with one noisy copy would apply this update alone.
@@ -134,7 +156,7 @@ def through_mpu(setup: ClientSetup, method: str, noise: float, folder: Path) -> 
 
 @torch.no_grad()
 def attack(setup: ClientSetup, scaled_by: str, folder: Path) -> dict[str, Any]:
-    model, base = setup.merged("full"), public_base() if scaled_by == "base" else None
+    model, base = copy.deepcopy(setup.original), public_base() if scaled_by == "base" else None
     server = MPUServer(model, folder / "store", noise=ATTACKS[scaled_by], base=base)
     first, second = (load_file(f / "model.safetensors") for f in server.publish(folder / "out"))
     truth, public = weights_of(model), None if base is None else weights_of(base)
@@ -156,14 +178,14 @@ def attack(setup: ClientSetup, scaled_by: str, folder: Path) -> dict[str, Any]:
 
 def stages(setup: ClientSetup) -> Iterator[tuple[str, Callable[[Path], Any]]]:
     for copies in COPIES:
-        yield f"memory-{copies}", partial(mpu_memory.measure, BASE, copies)
-    for scaled_by in ATTACKS:
-        yield f"attack-{scaled_by}", partial(attack, setup, scaled_by)
+        yield f"memory-{copies}", partial(mpu_memory.measure, BASE, setup.memory_layers, copies)
     yield "untouched", partial(untouched, setup)
     for method in METHODS:
         yield method, partial(directly, setup, method)
         for noise in NOISES:
             yield f"{method}-{noise}", partial(through_mpu, setup, method, noise)
+    for scaled_by in ATTACKS:
+        yield f"attack-{scaled_by}", partial(attack, setup, scaled_by)
 
 
 def report(found: dict[str, Any]) -> None:

@@ -14,18 +14,23 @@ from lightning_unlearn.mpu import MPUServer
 from lightning_unlearn.mpu.messages import COPY, UPDATE, Outbox, read_message
 
 
-def measure(source: str, copies: int, folder: Path) -> dict[str, dict[str, float]]:
+def measure(source: str, layers: int, copies: int, folder: Path) -> dict[str, dict[str, float]]:
     """Each turn runs in a new process, as a real server's would."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        publish = pool.submit(_turn, "publish", source, copies, folder).result()
+    starter = multiprocessing.get_context("forkserver")
+    starter.set_forkserver_preload(
+        ["__main__", __name__, "transformers.models.llama.modeling_llama"]
+    )
+    with ProcessPoolExecutor(1, starter, max_tasks_per_child=1) as pool:
+        publish = pool.submit(_turn, "publish", source, layers, copies, folder).result()
         _answer(folder)
-        apply = pool.submit(_turn, "apply", source, copies, folder).result()
+        apply = pool.submit(_turn, "apply", source, layers, copies, folder).result()
     return {"publish": publish, "apply": apply}
 
 
-def _turn(turn: str, source: str, copies: int, folder: Path) -> dict[str, float]:
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def _turn(turn: str, source: str, layers: int, copies: int, folder: Path) -> dict[str, float]:
+    model = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, num_hidden_layers=layers
+    )
     loaded, started = _megabytes("VmRSS"), time.process_time()
     getattr(MPUServer(model, folder / "store", copies=copies), turn)(folder / turn)
     return {"loaded": loaded, "peak": _megabytes("VmHWM"), "seconds": time.process_time() - started}

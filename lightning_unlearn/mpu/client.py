@@ -18,7 +18,8 @@ from lightning_unlearn.methods.approximate import StepMethod
 from lightning_unlearn.methods.driver.context import Context, Outcome
 from lightning_unlearn.methods.driver.goals import MatchUnseen, resolve_goal
 from lightning_unlearn.methods.driver.sets import SampleSet
-from lightning_unlearn.mpu.architectures import ARCHITECTURES, empty_model
+from lightning_unlearn.mpu.architectures import empty_model
+from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.messages import COPY, UPDATE, Folder, Outbox, Part, read_message
 from lightning_unlearn.mpu.schedule import calibrate, repeat
 from lightning_unlearn.requests import UnlearnResult
@@ -26,7 +27,10 @@ from lightning_unlearn.requests.result import Status
 from lightning_unlearn.training.tasks import Task
 
 _CONFIG = "config.json"
-_NOT_APPLIED = "Measured on the first copy. The server's model changes when it applies the updates."
+_NOT_APPLIED = (
+    "Measured on the first copy, with its noise. The server's model changes only when it applies "
+    "the updates, and may then fall short of the goal: check what it answers."
+)
 
 
 class MPUClient:
@@ -80,7 +84,7 @@ class MPUClient:
         for part in parts:
             part.check_files()
         model = self._empty_model(parts)
-        method = self._method_for(model)
+        method = equivariant(self._method, model)
         with Outbox(UPDATE, updates, parts[0].round, len(parts)) as outbox:
             first, schedule = calibrate(method, self._context(model, parts[0]))
             samples = first.samples
@@ -113,20 +117,15 @@ class MPUClient:
             raise first.refusal(f"its {_CONFIG} describes no model ({error})") from error
         return model.to(self._device)
 
-    def _method_for(self, model: Any) -> StepMethod:
-        method = copy.copy(self._method)
-        if method.lora_rank and method.lora_targets is None:
-            # An adapter's random start means the same in every copy only where its input does.
-            method.lora_targets = list(ARCHITECTURES[model.config.model_type].readers)
-        return method
-
     def _context(self, model: Any, part: Part) -> Context:
         """A new one for each copy, so that a loss's reference model is that very copy."""
         weights = dict(model.named_parameters())
         for name, tensor in part.tensors(weights):
             weights[name].detach().copy_(tensor)
         task, size = self._task or CausalLMTask(), self._method.batch_size
-        return Context(model, *self._sets, task=task, place=partial(_placed, model), batch_size=size)
+        return Context(
+            model, *self._sets, task=task, place=partial(_placed, model), batch_size=size
+        )
 
 
 def _placed(model: Any, batch: Any) -> Any:

@@ -29,8 +29,8 @@ from lightning_unlearn.store.recording import check_name
 from lightning_unlearn.store.store import store_path
 
 _UNSEEN = (
-    "The client chose the data and the method, and sent only weight changes. The server cannot "
-    "tell what they remove."
+    "The client chose the data and the method, and sent only weight changes. The server did "
+    "not check what they remove."
 )
 _UNNAMED = "The request names no ids or subjects, so a later fit does not leave those rows out."
 _ZERO = "The updates are zero, as when a client's goal is met at the start. No weight changed."

@@ -13,6 +13,7 @@ from lightning_unlearn import UnlearnError, UnlearnWarning, methods
 from lightning_unlearn.integrations.huggingface import CausalLMTask
 from lightning_unlearn.methods import Context, GradientAscent, LossMethod, NegGradPlus, OrthoGrad
 from lightning_unlearn.mpu import MPUClient, MPUServer, client
+from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
 from lightning_unlearn.mpu.secret import Secret
 from tests.mpu.tiny import (
@@ -102,9 +103,26 @@ def test_other_methods_cancel_the_noise_too(method):
     assert combined < alone / 10 and combined < 2e-3
 
 
-def test_default_adapters_mean_the_same_in_every_copy():
-    combined, alone = through_mpu(fixed(lora_rank=2), "gpt2", noise=0)
-    assert error(alone, combined) < 1e-5
+@pytest.mark.parametrize(
+    ("kind", "rank"), [("llama", None), ("gpt2", None), ("qwen3", 2), ("gpt2", 2)]
+)
+def test_adam_and_adapters_take_the_same_steps_in_every_basis(kind, rank):
+    combined, alone = through_mpu(fixed(optimizer="adam", lora_rank=rank), kind, noise=0)
+    assert error(alone, combined) < 1e-4
+
+
+def test_with_adam_the_noise_cancels_too():
+    method = fixed(methods.NPO, optimizer="adam")
+    reference = directly(equivariant(method, tiny()))
+    assert error(reference, directly(method)) < 0.5
+    combined, alone = (error(update, reference) for update in through_mpu(method, noise=1e-5))
+    assert combined < alone / 10
+
+
+def test_adapters_whose_inputs_differ_between_copies_are_refused():
+    MPUServer(tiny(), "store").publish("out")
+    with pytest.raises(UnlearnError, match=r"o_proj.*another basis"):
+        unlearn(fixed(lora_rank=2, lora_targets=["q_proj", "o_proj"]))
 
 
 def test_calibration_and_rollbacks_are_repeated_on_every_copy(monkeypatch):
@@ -118,7 +136,7 @@ def test_calibration_and_rollbacks_are_repeated_on_every_copy(monkeypatch):
         return "harm" if next(harmful, False) else None
 
     monkeypatch.setattr(methods.driver.monitor.Monitor, "_harm", harm_once)
-    method = Erratic(goal=lambda _, metrics: metrics["forget_loss"] > 4.8, optimizer="sgd")
+    method = Erratic(goal=lambda _, metrics: metrics["step"] >= 8, optimizer="sgd")
     combined, alone = through_mpu(method, noise=0, copies=3)
     legs = schedules[0].legs
     assert any(leg.kept == 0 for leg in legs) and len({s for leg in legs for s in leg.sizes}) > 2
@@ -140,6 +158,13 @@ def test_only_weight_changes_are_sent():
             load_file(folder / "update.safetensors").keys()
             == dict(tiny().named_parameters()).keys()
         )
+
+
+def test_an_update_shows_the_clients_tokens_as_the_threat_model_says():
+    MPUServer(tiny(), "store").publish("out")
+    unlearn(forget=[{"input_ids": torch.tensor([[3, 17, 5, 3]])}])
+    update = load_file("updates/copy-1/update.safetensors")["model.embed_tokens.weight"]
+    assert update.any(1).nonzero().flatten().tolist() == [3, 5, 17]
 
 
 def test_a_miss_writes_nothing_and_a_met_goal_sends_zeros():
