@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -38,6 +39,14 @@ NAMINGS: dict[str, Callable[[int], dict[str, Any]]] = {
     "integers": lambda size: {"ids": np.arange(size) * 7, "subjects": np.arange(size) // 10},
     "text": lambda size: {"ids": [f"row-{row}" for row in range(size)]},
 }
+TRACE = """
+import sys, time
+from lightning_unlearn import Store
+started = time.perf_counter()
+exposures = Store(sys.argv[1]).trace(sys.argv[2:])
+print(time.perf_counter() - started)
+assert [exposure.verdict for exposure in exposures] == ["trained"] * len(sys.argv[2:])
+"""
 
 
 class MLP(L.LightningModule):
@@ -134,6 +143,7 @@ def overhead(folder: Path, rounds: int) -> None:
         print(f"Plain {plain:.2f} s, recorded {recorded:.2f} s ({costs[-1]:+.1%})")
     for worker in workers:
         worker.terminate()
+        worker.join()
     print(f"Recording costs {statistics.median(costs):.1%} (target 5%)")
     print(f"and {bytes_a_visit(Store(store)):.2f} bytes a visit (target 8)")
 
@@ -184,15 +194,11 @@ def spread_ids(size: int, case: str) -> list[Any]:
 
 def measure(step: str, path: Path, size: int, case: str) -> tuple[float, float]:
     """Seconds, and the process's peak memory in GB. A plain fit holds the user's ids too."""
-    ids = spread_ids(size, case)
-    given = {} if step == "trace" else NAMINGS[case](size)
+    ids, given = spread_ids(size, case), NAMINGS[case](size)
     model, loader = MLP((2, 8, 2), None), synthetic(size)
     trainer(None, max_steps=1).fit(MLP((2, 8, 2), None), synthetic(10))
     started = time.perf_counter()
-    if step == "trace":
-        verdicts = [exposure.verdict for exposure in Store(path).trace(ids)]
-        assert verdicts == ["trained"] * TRACED
-    elif step == "retrain":
+    if step == "retrain":
         tracked = trainer(LineageCallback(path, **given), max_epochs=1)
         result = tracked.unlearn(ids, model=model, train_dataloaders=loader)
         assert (result.status, result.samples_retrained) == ("done", size - TRACED)
@@ -209,13 +215,16 @@ def scale(folder: Path, sizes: list[int], cases: list[str]) -> None:
         for size in sizes:
             path = folder / f"scale-{case}-{size}"
             print(f"{size:,} samples, ids as {case}")
-            for step in ("plain fit", "recorded fit", "trace", "retrain"):
+            for step in ("plain fit", "recorded fit", "retrain"):
                 with ProcessPoolExecutor(1, SPAWN) as process:
                     seconds, peak = process.submit(measure, step, path, size, case).result()
                 print(f"  {step:<13}{seconds:7.2f} s {peak:6.2f} GB", flush=True)
                 if step == "recorded fit":
                     ledger = (path / "ledger.sqlite").stat().st_size
                     print(f"  ledger       {ledger / 1e6:7.0f} MB")
+                    command = [sys.executable, "-c", TRACE, path, *spread_ids(size, case)]
+                    seconds = float(subprocess.check_output(list(map(str, command))))
+                    print(f"  trace        {seconds:7.2f} s")
 
 
 def main() -> None:
@@ -223,7 +232,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", default=["overhead", "ids", "scale"])
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--cases", nargs="+", choices=NAMINGS, default=list(NAMINGS))
     options = parser.parse_args()
