@@ -163,11 +163,11 @@ class _Inspector:
             return None
         columns, ids = self._erasures.read(table), self._erasures.ids
         erased = self._erasures.among(columns) if columns else np.zeros(len(table), bool)
-        if not erased.any():
+        # The text counts as well, since a later map may have given the rows other ids.
+        if not (erased.any() or self._has_erased_text(table)):
             if ids in columns:
                 return None
-            if not self._has_erased_text(table):
-                return f"it has no column {ids!r}, so it is unknown whose rows it holds"
+            return f"it has no column {ids!r}, so it is unknown whose rows it holds"
         if _is_cache(path) or (ids in columns and self._is_copied(table, erased)):
             return _DELETABLE
         return "it may be the only copy of rows or columns that the new one lacks"

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.weights import digests_of
+from lightning_unlearn.functional.weights import State, digest_of
 from lightning_unlearn.integrations.huggingface.models import (
     ensemble_in,
     is_peft,
@@ -18,12 +20,15 @@ from lightning_unlearn.methods.serving.pretrained import (
     refuse_quantised,
     weight_files,
 )
+from lightning_unlearn.requests.sweep import START
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.training.copies import copy_of
 from lightning_unlearn.training.guard import sources_of
 from lightning_unlearn.training.stored_weights import Start, sight, state_of
 from lightning_unlearn.training.tracking import tracking_of
+
+_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def save_pretrained(
@@ -61,14 +66,15 @@ def save_pretrained(
             )
         if merge and is_peft(model) and (ensemble is None or emptied):
             saved = _merged(model)
+        _refuse_mixing(home, adapter=is_peft(saved))
         saved.save_pretrained(home)
         if processor := processor or getattr(getattr(member, "task", None), "processor", None):
             processor.save_pretrained(home)
         if opened is not None:
             origins = models_behind(opened, model)
             record_files(opened, origins, weight_files(home, adapter=is_peft(saved)))
-            if saved is not model:
-                _sight_merged(opened, origins, model, saved)
+            if not is_peft(saved):
+                sight_as_loaded(opened, origins, saved)
     return folders
 
 
@@ -93,14 +99,39 @@ def _merged(model: Any) -> Any:
     return copy_of(model).merge_and_unload()
 
 
-def _sight_merged(store: Store, origins: list[Model], model: Any, merged: Any) -> None:
-    """Merging makes new tensors, which must be recognised if a later fit starts from them."""
-    state, known = state_of(merged), set(digests_of(state_of(model)).values())
-    digests = digests_of(state)
-    unchanged = Start()
-    unchanged.digests = {name: digest for name, digest in digests.items() if digest in known}
+def sight_as_loaded(store: Store, origins: Iterable[Model], saved: Any) -> None:
+    """Merging, and loading in another precision, make new tensors that a fit must recognise."""
+    state = state_of(saved)
     for origin in origins:
-        sight(store, origin, state, unchanged, digests, final=False)
+        holder = store.lineage.latest(origin)
+        if "start" in holder.recipe and START not in holder.files:
+            continue
+        start = Start.of(store, holder).state
+        for dtype in _PRECISIONS:
+            digests, untrained = _digests_in(state, dtype), set(_digests_in(start, dtype).values())
+            # What is known already keeps its record, which says whether it is final.
+            known = store.sightings.sources(digests)
+            unchanged = Start()
+            unchanged.digests = {
+                name: own for name, own in digests.items() if own in untrained or name in known
+            }
+            sight(store, origin, state, unchanged, digests, final=False)
+
+
+def _digests_in(state: State, dtype: torch.dtype) -> dict[str, str]:
+    floats = (
+        n for n, value in state.items() if torch.is_tensor(value) and value.is_floating_point()
+    )
+    return {name: digest_of(state[name].to(dtype)) for name in floats}
+
+
+def _refuse_mixing(folder: Path, *, adapter: bool) -> None:
+    """``from_pretrained`` would combine what is there with what is saved."""
+    if weight_files(folder, adapter=not adapter):
+        raise UnlearnError(
+            f"{folder} holds {'a whole model' if adapter else 'an adapter'}, which would be loaded "
+            "together with these weights and could bring erased data back. Name another folder."
+        )
 
 
 def _store_of(module: Any) -> Store | None:

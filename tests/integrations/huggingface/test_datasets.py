@@ -116,6 +116,12 @@ def test_a_file_without_ids_is_known_by_its_text_or_else_only_listed(store):
     assert (copy.removed, len(copy.purged), len(copy.leftovers), holding(".")) == (3, 1, 1, [])
 
 
+def test_a_file_with_earlier_ids_is_known_by_its_text(store):
+    rows = cached([row | {"id": f"raw-{row['id']}"} for row in ROWS])
+    rows = rows.map(lambda row: {"id": row["id"].removeprefix("raw-")})
+    assert save_without_erased(rows, "clean", store).leftovers == holding("cache")
+
+
 def test_an_only_copy_of_other_rows_or_values_is_never_purged(store):
     Dataset.from_list(ROWS).save_to_disk("own")
     rows = load_from_disk("own")

@@ -156,9 +156,14 @@ def test_an_adapter_that_alone_saw_the_data_stays_and_its_saved_files_are_listed
     assert result.status == "done" and verify(result.receipt).ok
     assert {path.parent.name for path in result.leftovers} == {"adapter", "merged"}
     assert weights_hash(copy.deepcopy(tuned.model).unload()) == weights_hash(llama())
-    again = module(model=AutoModelForCausalLM.from_pretrained("merged"))
-    with pytest.raises(UnlearnError, match="exposed to 3 erased samples"):
-        trainer(callback).fit(again, again.loader(OTHERS))
+    for dtype in (torch.float32, torch.bfloat16):
+        again = module(model=AutoModelForCausalLM.from_pretrained("merged", dtype=dtype))
+        with pytest.raises(UnlearnError, match="exposed to 3 erased samples"):
+            trainer(callback).fit(again, again.loader(OTHERS))
+    base = module(model=llama().bfloat16())
+    trainer(LineageCallback("store", name="other", ids="id")).fit(base, base.loader(OTHERS, 15))
+    with pytest.raises(UnlearnError, match="holds an adapter"):
+        tuned.save_pretrained("adapter")
 
 
 def test_what_cannot_be_merged_is_refused_before_any_step(memorised, task):

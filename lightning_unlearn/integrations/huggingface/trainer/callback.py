@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.huggingface.models import is_peft, library
-from lightning_unlearn.integrations.huggingface.saving import models_behind, record_files
+from lightning_unlearn.integrations.huggingface.saving import (
+    models_behind,
+    record_files,
+    sight_as_loaded,
+)
 from lightning_unlearn.integrations.huggingface.trainer.fit import Redo, TrainerFit
 from lightning_unlearn.integrations.huggingface.trainer.requests import serve
 from lightning_unlearn.methods.serving.pretrained import weight_files
@@ -102,6 +106,8 @@ class _Attached:
             folder = Path(output_dir or self._trainer.args.output_dir)
             origins = [fit.model] if fit else models_behind(store, model)
             record_files(store, origins, weight_files(folder, adapter=is_peft(model)))
+            if not (fit or is_peft(model)):
+                sight_as_loaded(store, origins, model)
 
     def unlearn(self, ids: Any = (), *, method: Any = None, **options: Any) -> UnlearnResult:
         """Remove samples from ``trainer.model``. See :meth:`lightning_unlearn.UnlearnLoop.run`."""

@@ -48,6 +48,11 @@ Refit = Callable[[Store, Redo], TrainerFit]
 def serve(
     trainer: Any, tracking: Tracking, refit: Refit, ids: Any, method: Any, **options: Any
 ) -> UnlearnResult:
+    if given := sorted(options.keys() & {"model", "train_dataloaders", "datamodule"}):
+        raise UnlearnError(
+            f"{given[0]}= cannot be used here: a request works on the Trainer's own model and "
+            "train_dataset. Build the Trainer with them."
+        )
     chosen = resolve_method("retrain" if method is None else method)
     train, validation = loaders_of(trainer)
     if isinstance(chosen, Retrain):
