@@ -33,6 +33,7 @@ from lightning_unlearn.store.files import file_digest
 class _Mention(Leftover):
     """A list of images. A purge takes out the erased images' lines, and keeps the file."""
 
+    path: Path
     rest: bytes = b""
 
     def delete(self) -> bool:

@@ -1,5 +1,6 @@
 """A version's folder: built from the pool, and checked against the manifest."""
 
+import json
 import os
 import shutil
 from collections import Counter
@@ -34,7 +35,7 @@ class Manifest:
 
     def digest(self, pool: Pool) -> str:
         """Covers the settings and each image's place and content, but no name."""
-        lines = [repr((sorted(self.files.items()), self.folders))]
+        lines = [json.dumps([self.files, self.folders], sort_keys=True)]
         for _, target, part in self.placements:
             lines.append(f"{target} " + f"\n{target} ".join(pool[part].rows))
         return sha256("\n".join(lines).encode("utf-8", "surrogatepass"))

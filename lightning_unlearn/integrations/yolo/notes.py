@@ -58,7 +58,7 @@ def request_notes(
         )
     if found.unmatched:
         yield "A name alone cannot be barred from later training. Give the image or its hash."
-    listed = {path.resolve() for path in result.leftovers}
+    listed = {Path(path).resolve() for path in result.leftovers}
     if given := [str(p) for p in found.files.values() if p.exists() and p.resolve() not in listed]:
         yield f"A purge leaves the files that you gave from outside a dataset: {some(given)}."
     for model in filter(None, map(store.lineage.find, result.outstanding)):

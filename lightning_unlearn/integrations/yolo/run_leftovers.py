@@ -51,7 +51,7 @@ def run_leftovers(catalog: Catalog, erased: Erased, names: Iterable[str]) -> lis
         if len(within(erased.samples, store.journal.set(entry["images"]))):
             folder = Path(store.journal.private(entry["directory"]))
             leftovers.update(map(_deletable, _matching(folder, pictures)))
-    return sorted(leftovers, key=lambda leftover: leftover.path)
+    return sorted(leftovers, key=lambda leftover: Path(leftover.path))
 
 
 def exports_in(folder: Path) -> list[Path]:

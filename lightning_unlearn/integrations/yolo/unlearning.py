@@ -158,8 +158,9 @@ class Unlearning:
         # The life cycle lists only the files of the models that this very call served.
         names = {model.name for model in yolo_models(store)}
         files = {part.names[row] or "" for part, row in pool.holding(found.hashes)} - {""}
-        in_runs = run_leftovers(catalog, cycle.own, files)
-        in_runs += store.artifacts.leftovers(cycle.own, names)
+        in_runs = store.artifacts.leftovers(cycle.own, names)
+        # The last entry for a path wins, and a file saved again is still known by its tensors.
+        in_runs += run_leftovers(catalog, cycle.own, files)
         finished = cycle.finish(purge=self.purge, leftovers=[*in_data, *in_runs])
         result = YOLOResult(**vars(finished))
         deletable = {leftover.path for leftover in in_data if leftover.digest}

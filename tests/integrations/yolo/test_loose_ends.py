@@ -78,8 +78,10 @@ def test_copies_of_weights_that_a_tracked_model_meets_are_purged(project, ultral
         Path(folder).mkdir()
     model.save("saved/model.pt")
     project.track(ultralytics.YOLO(shutil.copy(weights, "deployed/model.pt")))
+    ultralytics.utils.torch_utils.strip_optimizer(weights, updates={"note": "saved again"})
     result = project.unlearn(ERASED, purge=True)
     assert {"saved", "deployed", "weights"} <= {path.parent.name for path in result.purged}
+    assert weights in result.purged
     assert any("not made again" in note for note in result.notes)
     later = write("runs/m/weights/best.onnx", "an export of the new weights")
     shutil.rmtree(result.models["m"].parents[1])
