@@ -40,6 +40,7 @@ METHODS: dict[str, Any] = {
     "ascent, no repair": ProjectedAscent(rounds=0),
     "ascent, no limit": ProjectedAscent(max_loss=1e9),
     **{f"FedMemPrune {ratio}": FedMemPrune(ratio=ratio) for ratio in (0.3, 0.5, 0.7, 0.9)},
+    "0.7, 5 rounds": FedMemPrune(ratio=0.7, rounds=5),
     "random reset": FedMemPrune(select="random"),
 }
 COLUMNS = ("top 5%", "closed", "90-95%", "forget", "test", "MIA AUC", "held-out", "own data")

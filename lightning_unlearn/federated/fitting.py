@@ -38,6 +38,7 @@ class Fit:
         self._rounds = whole("rounds", rounds, least=1)
         self._is_own = False
         self._told: set[str] = set()
+        self._followed: str | None = None
         self.model: Model | None = None
         self.state, self._start, self.done = given, Start(given), 0
         self.until = self._rounds

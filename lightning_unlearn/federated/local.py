@@ -83,7 +83,8 @@ class LocalTraining:
                 f"The model is a {type(module).__name__}. Pass a LightningModule, with its "
                 "training_step and configure_optimizers."
             )
-        options = {"devices": 1, **copy.deepcopy(self.options), **_FIXED, "max_epochs": epochs}
+        options: dict[str, Any] = {"devices": 1, **copy.deepcopy(self.options), **_FIXED}
+        options["max_epochs"] = epochs
         options["callbacks"] = [*own, *_kept(options.get("callbacks"))]
         try:
             trainer = lone_trainer(package, options)
@@ -267,4 +268,5 @@ class _Counter(Callback):
         if self._counts_rows and not trainer.current_epoch:
             self.rows += count_rows(batch)
 
-    on_validation_batch_start = on_train_batch_start
+    def on_validation_batch_start(self, *arguments: Any) -> None:
+        self.on_train_batch_start(*arguments)

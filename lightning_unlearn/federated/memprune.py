@@ -100,8 +100,9 @@ def _fresh_weights(departure: Departure) -> tuple[list[_Fresh], list[str]]:
     norms = {id(p) for part in module.modules() if _normalises(part) for p in part.parameters()}
     trained: dict[int, _Fresh] = {}
     for name, weight in module.named_parameters(remove_duplicate=False):
-        value, start = departure.state.get(name), departure.start.get(name)
-        if value is not None and id(weight) not in norms and not torch.equal(value, start):
+        if name not in departure.state or id(weight) in norms:
+            continue
+        if not torch.equal(departure.state[name], departure.start[name]):
             trained.setdefault(id(weight), _Fresh([], weight)).names.append(name)
     for each in trained.values():
         each.values.fill_(torch.nan)
