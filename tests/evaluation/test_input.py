@@ -177,3 +177,16 @@ def test_batches_are_streamed():
     gc.collect()
     assert evaluate(MODEL, **SETS | {"retain": batches()}).samples["retain"] == 40
     assert most <= 4
+
+
+def test_a_figure_from_elsewhere_is_reported_under_a_name_of_its_own():
+    plain = evaluate(MODEL, **SETS, resamples=100)
+    added = plain.with_metric("bleu", 0.25, direction="higher", retrained=0.75)
+    measured = added.measurements["bleu"]
+    assert (measured.reference, measured.reference_name) == (0.75, "retraining")
+    assert measured.unlearned.weights == (weights_hash(MODEL),)
+    assert added.metrics["bleu_gap"] == -0.5 and "bleu" in repr(added)
+    assert "bleu" not in plain.metrics
+    assert "not a number" in plain.with_metric("x", np.nan, direction="lower").missing["x"]
+    with pytest.raises(UnlearnError, match="Two metrics would be called 'bleu'"):
+        added.with_metric("bleu", 1, direction="higher")
