@@ -13,6 +13,7 @@ import json
 import logging
 import tempfile
 import time
+import zlib
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -21,7 +22,7 @@ from typing import Any
 
 import torch
 from memorised_cnn import CNN, FEW, Data, loader, original, retrained, trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from lightning_unlearn import UnlearnLoop, evaluate
@@ -87,12 +88,33 @@ METHODS = {
 }
 
 
+class Remembering(nn.Module):
+    """A model that never changes, so each batch goes through it once in the whole benchmark."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.outputs: dict[int, Tensor] = {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        key = zlib.crc32(images.contiguous().numpy().data)
+        if key not in self.outputs:
+            self.outputs[key] = self.model(images).detach()
+        return self.outputs[key].clone()
+
+
 class Bench:
     def __init__(self, cache: Path) -> None:
         self.cache, self.data = cache, Data()
+        self._originals = [Remembering(original(cache, self.data, seed)) for seed in SEEDS]
+        self._twins = {
+            case: [Remembering(retrained(cache, self.data, case, seed)[0]) for seed in SEEDS]
+            for case in GOALS
+        }
 
     def figures(self, case: str, retained: str, name: str, seed: int) -> Figures:
-        parts = (case, name, seed) if name in BASELINES else (case, name, retained, seed)
+        uses_retain = name in METHODS and METHODS[name].needs_retain
+        parts = (case, name, retained, seed) if uses_retain else (case, name, seed)
         path = self.cache / "runs" / f"{'-'.join(map(str, parts))}.json"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
@@ -115,23 +137,23 @@ class Bench:
             return result, time.process_time() - start
 
     def _measure(self, case: str, retained: str, name: str, seed: int) -> Figures:
-        before = original(self.cache, self.data, seed)
-        twins = [retrained(self.cache, self.data, case, other) for other in SEEDS]
+        twins = [*self._twins[case]]
         if name == "untouched":
-            model, seconds = before, 0.0
+            model, seconds = original(self.cache, self.data, seed), 0.0
         elif name == "retrained":
+            model, seconds = retrained(self.cache, self.data, case, seed)
             # Judged against the other two, since it would match itself.
-            model, seconds = twins.pop(seed)
+            del twins[seed]
         else:
             result, seconds = self.request(case, retained, METHODS[name], seed)
             if result.status != "done":
                 return {"met": False, "seconds": seconds, "notes": result.notes}
             model = result.model
-        judged = self._judge(case, model, before, [twin for twin, _ in twins])
+        judged = self._judge(case, model, self._originals[seed], twins)
         return {"met": True, "seconds": seconds, **judged}
 
     def _judge(
-        self, case: str, model: nn.Module, before: nn.Module, references: list[CNN]
+        self, case: str, model: nn.Module, before: nn.Module, references: list[Remembering]
     ) -> Figures:
         images = self.data.images
         sets = {

@@ -30,7 +30,7 @@ class SalUn(StepMethod):
     needs_classes = True
 
     share: float = 0.5
-    beta: float = 0.95
+    beta: float = 0.99
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -73,7 +73,10 @@ class ModuleTask:
             with _LossInputs() as seen:
                 self.loss(model, batch)
             if len(seen.outputs) != 1:
-                raise NotImplementedError("training_step calls no single known loss function")
+                raise UnlearnError(
+                    f"{type(model).__name__}.training_step calls no single known loss function, so "
+                    "its predictions cannot be read. Pass task= with predict(model, batch)."
+                )
             return seen.outputs[0]
 
         return from_step() if self._from_step else _first_that_works(forward, from_step)

@@ -135,6 +135,30 @@ def test_without_a_goal_a_method_is_plain_descent_on_its_loss(trained):
     torch.testing.assert_close(list(trained.parameters()), expected)
 
 
+def test_checks_that_can_change_nothing_are_rare(trained):
+    def checked_steps(**settings):
+        steps = []
+        method = NegGradPlus(goal=None, max_steps=10, step_size=1e-3, **settings)
+        assert method.run(context(trained, log=lambda metrics, step: steps.append(step))).met
+        return steps
+
+    assert checked_steps(max_utility_drop=None) == [0, 10]
+    assert len(checked_steps()) > 3
+
+
+def test_the_loss_is_measured_alike_before_and_after(trained):
+    class Worst:
+        def loss(self, model, batch):
+            return model(batch[0]).square().max()
+
+        def predict(self, model, batch):
+            return None
+
+    method = GradientAscent(goal=None, max_steps=1, step_size=1e-3)
+    outcome = method.run(Context(trained, rows(range(20)), task=Worst()))
+    assert outcome.after["forget_loss"] == pytest.approx(outcome.before["forget_loss"], rel=0.05)
+
+
 def test_it_says_when_nothing_guards_utility(trained):
     outcome = GradientAscent(goal="suppress").run(Context(trained, rows(CLASS_ZERO)))
     assert outcome.met and "harm to the model was not measured" in outcome.notes[0]

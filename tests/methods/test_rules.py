@@ -17,6 +17,7 @@ from lightning_unlearn.methods import (
     Method,
     OrthoGrad,
     SalUn,
+    Suppress,
 )
 from tests.methods.cases import CLASS_ZERO, DATA, FORGET, accuracy, held_out, kept, rows
 
@@ -135,9 +136,9 @@ class Shrink(Method):
 
 
 def test_a_loss_is_enough_for_a_method(later):
-    result = later.unlearn(method=Uniform())
+    result = later.unlearn(CLASS_ZERO, method=Uniform(goal=Suppress(0.3)))
     assert (result.status, result.method) == ("done", "Uniform")
-    assert accuracy(result.model, FORGET) < 0.8
+    assert accuracy(result.model, CLASS_ZERO) <= 0.301 < accuracy(result.model, kept(CLASS_ZERO))
 
 
 def test_a_method_with_its_own_run_is_guarded_too(later, trained):

@@ -62,7 +62,7 @@ class Monitor:
         self._name = "held_out" if context.held_out else "retain"
         firsts = [self.forget[0], *(source.read(1) if source else ())]
         self.scorer = Scorer(context, firsts)
-        forget = self.scorer.score(self.forget)
+        forget = self._score_forget()
         self.has_classes = forget.classes is not None
         limit = _WATCHED_SAMPLES if self.has_classes else _SAMPLES_WITHOUT_LABELS
         self._watched = list(source.read(limit)) if source else []
@@ -86,11 +86,8 @@ class Monitor:
         self.cost = len(forget) + (len(watched) if watched else 0)
 
     def check(self, step: int) -> Check:
-        by_sample = isinstance(self.goal, MatchUnseen | Suppress)
-        forget = (self.scorer.score if by_sample else self.scorer.roughly)(self.forget)
-        return self._check(
-            forget, self.scorer.roughly(self._watched) if self._watched else None, step
-        )
+        watched = self.scorer.roughly(self._watched) if self._watched else None
+        return self._check(self._score_forget(), watched, step)
 
     @property
     def steers(self) -> bool:
@@ -143,6 +140,10 @@ class Monitor:
         loss = self.first.metrics.get(f"{self._name}_loss", self.first.metrics["forget_loss"])
         known = self.blank_loss - loss
         return max(known if math.isfinite(known) else 0.0, abs(loss)) or 1.0
+
+    def _score_forget(self) -> Scores:
+        by_sample = isinstance(self.goal, MatchUnseen | Suppress)
+        return (self.scorer.score if by_sample else self.scorer.roughly)(self.forget)
 
     def _check(self, forget: Scores, watched: Scores | None, step: int) -> Check:
         self._last_watched = watched

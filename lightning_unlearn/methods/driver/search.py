@@ -163,7 +163,7 @@ class Descent:
 
     def _steps_between_checks(self) -> int:
         """So that checking costs less than stepping, and a tenth of it where it only logs."""
-        if not self._context.outcome.samples:
+        if not (self._turn and self._context.outcome.samples):
             return 1
         ratio = self._monitor.cost * self._turn / self._context.outcome.samples
         return min(max(round(ratio / 2), 1), 5) if self._monitor.steers else math.ceil(4 * ratio)
