@@ -1,6 +1,6 @@
 """The YOLO integration: a request on BCCD, and versions of 100,000 generated images.
 
-    python benchmarks/yolo.py request      # three trainings of about 150 s each
+    python benchmarks/yolo.py request      # three trainings of about three minutes each
     python benchmarks/yolo.py lookalikes
     python benchmarks/yolo.py versions
 

@@ -268,6 +268,7 @@ def test_a_bad_dataset_is_refused_and_nothing_changes(spoil, message, project):
         ("{oops", "Line 15 .* is not JSON"),
         ('{"file": "../x.jpg", "split": "train"}', "must be a bare name"),
         ('{"file": "x.jpg", "split": "train", "annotations": [1]}', "malformed annotations"),
+        ('{"file": "x.jpg", "split": "val", "annotations": {"boxes": [[Infinity]]}}', "malformed"),
     ],
 )
 def test_bad_ndjson_is_refused(line, message, project):

@@ -65,7 +65,7 @@ def list_ndjson(path: Path, roots: Sequence[Path]) -> Listing:
     try:
         labels = dict(zip(paths, map(_label, records), strict=True))
         settings = _settings(header, records)
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UnlearnError(
             f"{str(path)!r} has malformed annotations or class names ({error}). Mend them."
         ) from error
