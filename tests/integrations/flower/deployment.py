@@ -43,8 +43,7 @@ class Deployment:
         link, *others = ports = free_ports(1 + nodes)
         # Flower's own first config would name its hosted service and its simulation.
         (self.folder / "config.toml").write_text(
-            f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "{HOST}:{link}"\n'
-            "insecure = true\n"
+            f'[superlink.own]\naddress = "{HOST}:{link}"\ninsecure = true\n'
         )
         common = ["--insecure", "--host", HOST, "--isolation", "process", "--port"]
         offline = "--disable-runtime-dependency-installation"
