@@ -49,7 +49,7 @@ def lookalikes(catalog: Catalog, pool: Pool, found: Found, *, keep: bool) -> lis
             for at in np.flatnonzero(distances <= LOOKALIKE_BITS):
                 offer(others[at], int(distances[at]), image)
     for other, image in _roboflow_siblings(pool, found):
-        own, turns = index.get(other), wanted.get(image, ())
+        own, turns = index.get(other), wanted.get(image, [])
         apart = ((own ^ bits).bit_count() for bits in turns if own is not None)
         offer(other, min(apart, default=64), image)
     matches = {}
