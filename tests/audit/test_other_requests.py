@@ -2,10 +2,12 @@
 
 import lightning as L
 import pytest
+from torch import nn
 
-from lightning_unlearn import LineageCallback, Store, load, verify
+from lightning_unlearn import LineageCallback, SISACallback, Store, load, verify
 from lightning_unlearn.methods import GradientAscent
 from lightning_unlearn.requests.receipts import read_receipt
+from lightning_unlearn.sisa import RidgeProbe
 from tests.audit import independent
 from tests.audit.operators import QUIET, Net, loader, trainer
 from tests.audit.projects import statuses
@@ -101,3 +103,11 @@ def test_other_precisions_replay_without_our_callback(precision):
         result, trainer=L.Trainer(**flags), model=Net(), train_dataloaders=loader()
     )
     assert statuses(verification, "weights", "replay") == ["passed"] * 2, verification
+
+
+def test_a_ridge_head_is_solved_from_its_runs_and_written_by_none(tmp_path):
+    fit = L.Trainer(callbacks=[SISACallback("store", shards=3)], max_epochs=1, **QUIET)
+    fit.fit(RidgeProbe(nn.Linear(4, 6), outputs=2), loader())
+    result = fit.unlearn([3])
+    assert independent.failures(result.receipt, tmp_path / "store") == []
+    assert statuses(verify(result), "weights", "commitment", "batches") == ["passed"] * 3

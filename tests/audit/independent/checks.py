@@ -129,7 +129,8 @@ class Audit:
             for run in (self.now.runs[number] for number in model["runs"]):
                 yield files.get(f"stage/{run['id']}") in (None, run.get("checkpoint"))
                 ended["weights" if run["shard"] is None else f"weights/{run['shard']}"] = run
-            for role, part in parts.items() if service["guarantee"] == "exact" else ():
+            from_runs = service["guarantee"] == "exact" and not model["recipe"].get("merged")
+            for role, part in parts.items() if from_runs else ():
                 yield weights_hash(part) == ended[role]["weights"]
             yield weights_hash(whole) == service["weights_after"]
 
