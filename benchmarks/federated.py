@@ -39,9 +39,11 @@ METHODS: dict[str, Any] = {
     "ascent": ProjectedAscent(),
     "ascent, no repair": ProjectedAscent(rounds=0),
     "ascent, no limit": ProjectedAscent(max_loss=1e9),
-    **{f"FedMemPrune {ratio}": FedMemPrune(ratio=ratio) for ratio in (0.3, 0.5, 0.7, 0.9)},
-    "0.7, 5 rounds": FedMemPrune(ratio=0.7, rounds=5),
-    "random reset": FedMemPrune(select="random"),
+    "FedMemPrune": FedMemPrune(),
+    **{
+        f"{ratio}, 10 rounds": FedMemPrune(ratio=ratio, rounds=10) for ratio in (0.3, 0.5, 0.7, 0.9)
+    },
+    "random, 10 rounds": FedMemPrune(select="random", rounds=10),
 }
 COLUMNS = ("top 5%", "closed", "90-95%", "forget", "test", "MIA AUC", "held-out", "own data")
 

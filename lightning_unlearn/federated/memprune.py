@@ -32,7 +32,7 @@ class FedMemPrune(FederatedMethod):
     name = "fedmemprune"
 
     ratio: float = 0.7
-    rounds: int = 10
+    rounds: int = 5
     select: Literal["least_updated", "random"] = "least_updated"
 
     def __post_init__(self) -> None:
