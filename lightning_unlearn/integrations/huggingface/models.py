@@ -54,7 +54,7 @@ def without_peft(model: Any) -> Any:
 
 def inputs_for(model: Any, batch: Any) -> dict[str, Any]:
     """The fields that the model's ``forward`` names, less the labels. Ids and text stay out."""
-    kind = type(without_peft(model))
+    kind: Any = type(without_peft(model))
     if not isinstance(batch, Mapping):
         raise UnlearnError(
             f"A batch is a {type(batch).__name__}, and {kind.__name__} takes named inputs. "

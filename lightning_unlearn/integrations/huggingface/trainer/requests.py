@@ -70,7 +70,7 @@ def serve(
         )
     elif options.get("task") is None:
         options["task"] = task_for(trainer.model, trainer.processing_class)
-    data = {"train_dataloaders": train, "val_dataloaders": validation or None}
+    data: dict[str, Any] = {"train_dataloaders": train, "val_dataloaders": validation or None}
     loop = UnlearnLoop(_lightning_trainer(trainer, tracking))
     result = loop.run(ids, method=chosen, model=_AsLightning(trainer.model), **data | options)
     result.model = None if result.model is None else trainer.model
