@@ -21,7 +21,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from memorised_cnn import CNN, FEW, Data, loader, original, retrained, trainer
+from memorised_cnn import FEW, Data, loader, original, retrained, trainer
 from torch import Tensor, nn
 from torch.utils.data import Subset
 

@@ -12,6 +12,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -121,27 +122,34 @@ def compare(works: dict[str, Callable[[], object]], rounds: int, repeats: int) -
         )
 
 
+def measure_mlp(k: int, rounds: int) -> None:
+    print(f"MLP 784-512-256-10, k={k}")
+    model = mlp().eval()
+    compare(contenders(model, *batches(k, colour=False)), rounds, repeats=30)
+    print("\n| k | OrthoGrad's peak MB | MB in G |\n|---|---|---|")
+    size = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
+    for count in (32, 128, 512):
+        work = partial(orthograd_direction, model, loss, *batches(count, colour=False))
+        print(f"| {count} | {peak_megabytes(work):.0f} | {count * size:,.0f} |")
+
+
+def measure_resnet(k: int, rounds: int) -> None:
+    print(f"ResNet-18, LoRA of rank 8 on every convolution and the head, 32 px, k={k}")
+    compare(contenders(resnet_with_lora().eval(), *batches(k, colour=True)), rounds, repeats=5)
+
+
 def main() -> None:
+    models = {"mlp": measure_mlp, "resnet": measure_resnet}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--k", type=int, default=128, help="samples in each batch")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-
-    print(f"MLP 784-512-256-10, k={options.k}")
-    model = mlp().eval()
-    compare(contenders(model, *batches(options.k, colour=False)), options.rounds, repeats=30)
-    print("\n| k | OrthoGrad's peak MB | MB in G |\n|---|---|---|")
-    size = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
-    for k in (32, 128, 512):
-        pair = batches(k, colour=False)
-        peak = peak_megabytes(lambda pair=pair: orthograd_direction(model, loss, *pair))
-        print(f"| {k} | {peak:.0f} | {k * size:,.0f} |")
-
-    print(f"\nResNet-18, LoRA of rank 8 on every convolution and the head, 32 px, k={options.k}")
-    model = resnet_with_lora().eval()
-    compare(contenders(model, *batches(options.k, colour=True)), options.rounds, repeats=5)
+    for name in options.models:
+        torch.manual_seed(0)
+        models[name](options.k, options.rounds)
+        print()
 
 
 if __name__ == "__main__":

@@ -101,6 +101,23 @@ def test_a_later_retrain_makes_the_erasure_exact(again):
     assert {exposure.verdict for exposure in Store("store").trace([3, 4])} == {"clean"}
 
 
+def test_held_out_data_does_not_become_the_validation_of_a_later_retrain():
+    class Validated(Classifier):
+        def validation_step(self, batch, index):
+            pass
+
+    def fit(callbacks, data):
+        L.seed_everything(0, verbose=False)
+        fitted = trainer(*callbacks, max_epochs=2)
+        fitted.fit(Validated(), data)
+        return fitted
+
+    fitted = fit([LineageCallback("store")], training())
+    fitted.unlearn([1, 2], method=BRIEFLY, val_dataloaders=held_out())
+    fresh = fit([], rows(kept([1, 2]), shuffle=True)).lightning_module
+    assert fitted.unlearn([1, 2]).weights_after == weights_hash(fresh)
+
+
 def test_a_given_retain_set_loses_the_rows_that_were_erased_before():
     class Old(Steps, pl.LightningModule):
         pass

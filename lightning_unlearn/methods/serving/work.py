@@ -102,6 +102,13 @@ class ApproximateWork(Work):
             return None
         return self.draft(request, states)
 
+    def adopt(self, model: Model) -> nn.Module:
+        job = self.job
+        if job.given.train is None and job.given.datamodule is None:
+            # Held-out data for this request alone must not become a later retrain's validation.
+            job.sources = job.tracking.sources
+        return super().adopt(model)
+
     @cached_property
     def _placement(self) -> Placement:
         return Placement(self.job.trainer, self.job.module, self.job.sources.datamodule)
