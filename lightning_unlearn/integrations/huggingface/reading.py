@@ -60,9 +60,10 @@ def _is_hub_name(source: Any) -> bool:
 
 
 def _read_dataset(source: str, name: str | None) -> Rows:
+    datasets = library("datasets")
     try:
-        splits = library("datasets").load_dataset(source, name)
-    except (OSError, ValueError) as error:
+        splits = datasets.load_dataset(source, name)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise UnlearnError(
             f"Could not load {f'{name!r} from ' if name else ''}{source!r}: {error}. Check the "
             "name, or download the files and pass their folder."
