@@ -28,8 +28,9 @@ class OwnMethod(GuidedMethod):
                 "it to 'approximate': only the library's own retraining is vouched for as exact."
             )
         names = [field.name for field in dataclasses.fields(GuidedMethod)]
-        shared = {name: getattr(inner, name) for name in names if hasattr(inner, name)}
-        return cls(inner, **{"goal": None} | shared)
+        shared: dict[str, Any] = {"goal": None}
+        shared |= {name: getattr(inner, name) for name in names if hasattr(inner, name)}
+        return cls(inner, **shared)
 
     def identity(self) -> tuple[str, dict[str, Any]]:
         name = getattr(self.inner, "name", "") or type(self.inner).__name__

@@ -76,11 +76,7 @@ class Monitor:
         self._spare_erased_classes(forget, watched)
         self._before = None if watched is None else watched[self._guarded]
         if isinstance(self.goal, MatchUnseen | Suppress):
-            unseen = (
-                partial(self.scorer.score, self._watched)
-                if self.scorer.is_slow
-                else lambda: watched
-            )
+            unseen = partial(self._by_sample, watched)
             self._judge = self.goal.judge(Start(forget, unseen, lambda: self.blank_loss))
         self.first = self._check(forget, watched, step=0)
         self.cost = len(forget) + (len(watched) if watched else 0)
@@ -140,6 +136,11 @@ class Monitor:
         loss = self.first.metrics.get(f"{self._name}_loss", self.first.metrics["forget_loss"])
         known = self.blank_loss - loss
         return max(known if math.isfinite(known) else 0.0, abs(loss)) or 1.0
+
+    def _by_sample(self, watched: Scores | None) -> Scores:
+        if watched is None or self.scorer.is_slow:
+            return self.scorer.score(self._watched)
+        return watched
 
     def _score_forget(self) -> Scores:
         by_sample = isinstance(self.goal, MatchUnseen | Suppress)

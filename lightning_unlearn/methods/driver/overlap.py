@@ -36,9 +36,8 @@ def refuse_overlap(sets: Sequence[SampleSet]) -> None:
                 contents[data] = digests_in(data, None if data.name == "forget" else _SCANNED)
             shared = len(contents[first] & contents[second])
             # Data sets hold some equal rows by nature, and a few do not bias a held-out mean.
-            if first.name == "retain" and 2 * shared < min(
-                map(len, map(contents.get, (first, second)))
-            ):
+            smaller = min(len(contents[first]), len(contents[second]))
+            if first.name == "retain" and 2 * shared < smaller:
                 shared = 0
         if shared:
             raise UnlearnError(

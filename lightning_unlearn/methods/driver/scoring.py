@@ -28,7 +28,8 @@ class Scores:
         return len(self.loss)
 
     def __getitem__(self, rows: Any) -> "Scores":
-        return Scores(*(None if part is None else part[rows] for part in vars(self).values()))
+        labelled = (None if part is None else part[rows] for part in (self.correct, self.classes))
+        return Scores(self.loss[rows], *labelled)
 
     def metrics(self, name: str) -> dict[str, float]:
         means = {"accuracy": self.correct, "loss": self.loss}

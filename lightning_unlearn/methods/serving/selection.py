@@ -74,7 +74,8 @@ class Selection:
         wanted = self.targets if given is None else union([self.targets, given.samples])
         everyone = given is not None and not len(wanted)
         shares = []
-        for shard in shards_of(job.record) or [None]:
+        members: list[int | None] = [*shards_of(job.record)]
+        for shard in members or [None]:
             runs = [run for run in self._lineage.runs(job.record) if run.shard in (shard, None)]
             own = wanted if shard is None else self._seen_by(runs, wanted)
             if shard is None or len(own) or everyone:
