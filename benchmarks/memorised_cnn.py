@@ -9,9 +9,9 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
-from fashion_mnist import fashion_mnist
+from fashion_mnist import fashion_mnist, small_cnn
 from safetensors.torch import load_model, save_model
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 TRAINED, EPOCHS, FEW = 10_000, 30, 500
@@ -21,16 +21,7 @@ ERASED_CLASS = 3
 class CNN(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            nn.Conv2d(1, 16, 5, stride=2, padding=2),
-            nn.ReLU(),
-            nn.Conv2d(16, 32, 3, stride=2, padding=1),
-            nn.ReLU(),
-            nn.Flatten(),
-            nn.Linear(32 * 7 * 7, 128),
-            nn.ReLU(),
-            nn.Linear(128, 10),
-        )
+        self.layers = small_cnn()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images)

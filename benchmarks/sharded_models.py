@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import lightning as L
 import numpy as np
 import torch
-from fashion_mnist import fashion_mnist
+from fashion_mnist import fashion_mnist, small_cnn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -64,16 +64,7 @@ class CNN(Classifier):
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.Sequential(
-            nn.Conv2d(1, 16, 5, stride=2, padding=2),
-            nn.ReLU(),
-            nn.Conv2d(16, 32, 3, stride=2, padding=1),
-            nn.ReLU(),
-            nn.Flatten(),
-            nn.Linear(32 * 7 * 7, 128),
-            nn.ReLU(),
-            nn.Linear(128, 10),
-        )
+        self.layers = small_cnn()
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters())

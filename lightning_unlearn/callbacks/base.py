@@ -37,7 +37,7 @@ class TrackingCallback(Callback, OwnCallback):
         # No hook runs when a Trainer is built, and a request may come before any fit.
         for package in PACKAGES:
             if not hasattr(package.Trainer, "unlearn"):
-                package.Trainer.unlearn = unlearn  # type: ignore[attr-defined]
+                package.Trainer.unlearn = unlearn
         after_spawned_fits(_take_over)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from lightning_unlearn.training.stored_weights import Start
 
 def recorded_sharding(job: Job) -> Sharding:
     recipe, given = job.record.recipe, job.tracking.sharding
-    shaping = {name: int(value) for name, value in recipe["sisa"].items()}
+    shaping: dict[str, Any] = {name: int(value) for name, value in recipe["sisa"].items()}
     return Sharding(
         **shaping, aggregate=given.aggregate if given else recipe["aggregate"] or "mean"
     )
@@ -61,7 +61,7 @@ def recorded_plan(shards: Shards, runs: list[Run], erased: Erased) -> ShardPlan:
     rows = np.flatnonzero(contains(kept, shards.samples))
     slices = np.zeros(len(rows), np.int64)
     for run in reversed(runs):
-        slices[contains(lineage.members(run), shards.samples[rows])] = run.slice
+        slices[contains(lineage.members(run), shards.samples[rows])] = run.slice or 0
     assert runs[0].shard is not None
     return shards.plan(runs[0].shard, rows, slices)
 

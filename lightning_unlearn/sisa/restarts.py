@@ -59,7 +59,7 @@ def clean_stages(
 
 def kept_files(model: Model, kept: list[Run]) -> dict[str, str]:
     """The roles that ``kept`` brings along. A member that an approximate method changed reverts."""
-    files = {}
+    files: dict[str, str] = {}
     for run in kept:
         if digest := model.files.get(stage_role(run.id)):
             files |= dict.fromkeys(roles_of(model, run), digest)

@@ -1,9 +1,9 @@
 """A ridge regression on a frozen encoder, which loses nothing to sharding."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral, Real
 from typing import Any, Self
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -29,12 +29,14 @@ class RidgeProbe(LightningModule):
         super().__init__()
         if not isinstance(encoder, nn.Module):
             raise UnlearnError(f"encoder is a {type(encoder).__name__}. Pass a torch.nn.Module.")
-        if not isinstance(outputs, Integral) or outputs < 1:
+        if not isinstance(outputs, int | np.integer) or outputs < 1:
             raise UnlearnError(f"outputs={outputs!r} is not valid. Give an integer from 1 up.")
-        if not isinstance(ridge, Real) or not 0 < ridge < float("inf"):
+        if not isinstance(ridge, int | float | np.floating) or not 0 < ridge < float("inf"):
             raise UnlearnError(f"ridge={ridge!r} is not valid. Give a number above 0.")
-        self.encoder, self.head = encoder.requires_grad_(False).eval(), _Head()
-        self.outputs, self.ridge = int(outputs), float(ridge)
+        self.encoder = encoder.requires_grad_(False).eval()
+        self.head = _Head()
+        self.outputs = int(outputs)
+        self.ridge = float(ridge)
         self.automatic_optimization = False
         self._sums: RidgeSums | None = None
         self._is_one_shard = False
@@ -161,8 +163,9 @@ class _Head(nn.Module):
             raise UnlearnError("This RidgeProbe has no head yet. Fit it, or call load(store, it).")
         return nn.functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
         for name, own in list(self.named_buffers()):
             if prefix + name in state:
                 setattr(self, name, own.new_empty(state[prefix + name].shape))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)

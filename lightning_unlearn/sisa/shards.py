@@ -207,10 +207,9 @@ class Shards:
 
     def _run(self, driver: StageDriver, previous: bytes | None) -> tuple[bytes, str]:
         # Always from bytes, so that a first fit and a request cannot differ.
-        checkpoint = None if previous is None else from_bytes(previous)
-        for key in STATE_KEYS if checkpoint else ():
-            if key in checkpoint:
-                checkpoint[key] = self.start.state | checkpoint[key]
+        checkpoint = {} if previous is None else from_bytes(previous)
+        for key in checkpoint.keys() & STATE_KEYS:
+            checkpoint[key] = self.start.state | checkpoint[key]
         with ExitStack() as stack:
             seed_globals(driver.stage.seed)
             if self._factory:
@@ -222,7 +221,7 @@ class Shards:
                 shared = self._modes["frozen"] if self._sums_only else ()
                 module = copy_of(self._template, sharing=set(shared))
                 stack.enter_context(without_setup(module))
-            driver.train(module.as_one_shard() if self._sums_only else module, checkpoint)
+            driver.train(module.as_one_shard() if self._sums_only else module, checkpoint or None)
         require_untouched(self._template)
         if self._sums_only:
             return to_bytes(sums := module.sums()), weights_hash(sums)
@@ -231,9 +230,9 @@ class Shards:
             digests = digests_of(state)
             return weights_file(state, self.start, digests), combine_digests(digests)
         checkpoint = driver.checkpoint
-        digests = {key: digests_of(checkpoint[key]) for key in STATE_KEYS if key in checkpoint}
-        changes = {key: self.start.changed(checkpoint[key], digests[key]) for key in digests}
-        return to_bytes(checkpoint | changes), combine_digests(digests["state_dict"])
+        by_key = {key: digests_of(checkpoint[key]) for key in STATE_KEYS if key in checkpoint}
+        changes = {key: self.start.changed(checkpoint[key], by_key[key]) for key in by_key}
+        return to_bytes(checkpoint | changes), combine_digests(by_key["state_dict"])
 
     def _packed(self, plan: ShardPlan, stage: int) -> bytes:
         samples = self._data.samples

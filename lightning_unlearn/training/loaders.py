@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning_unlearn.store.numbers import Numbers
+from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers
 from lightning_unlearn.training.packages import classes
 from lightning_unlearn.training.randomness import isolated
 
@@ -71,7 +71,7 @@ def offered_indices(loader: DataLoader[Any]) -> Numbers:
     sampler = row_sampler(loader)
     listed = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
     if isinstance(listed, _LISTS) or hasattr(listed, "tolist"):
-        return np.concatenate([np.ravel(item) for item in listed] or [[]]).astype(np.int64)
+        return np.concatenate([NO_NUMBERS, *map(np.ravel, listed)]).astype(np.int64)
     return np.arange(len(loader.dataset))  # type: ignore[arg-type]
 
 

@@ -48,7 +48,7 @@ class Ranks:
             return [value]
         packed, sent = [b""] * self.size, io.BytesIO()
         pickler = pickle.Pickler(sent)
-        pickler.persistent_id = self._reference  # type: ignore[method-assign,assignment]
+        pickler.persistent_id = self._reference  # type: ignore[method-assign]
         pickler.dump(value)
         group = _patient_group(torch.distributed.group.WORLD)
         torch.distributed.all_gather_object(packed, sent.getvalue(), group)

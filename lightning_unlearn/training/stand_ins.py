@@ -96,17 +96,19 @@ def outside_the_loop(model: Any, trainer: Any = None) -> Iterator[None]:
                 stack.enter_context(patched(module, **_copied_state(module)))
             elif module is model or "_trainer" in vars(module):
                 # A step that appends its loss to a list would keep every graph alive.
-                lists = {k: list(v) for k, v in vars(module).items() if type(v) is list}
+                own: dict[str, Any] = {
+                    k: list(v) for k, v in vars(module).items() if type(v) is list
+                }
                 silent = dict.fromkeys(("log", "log_dict", "print"), do_nothing)
                 if "_trainer" in vars(module):
-                    lists |= {"_trainer": stand_in, "optimizers": _optimizers_of(stand_in)}
-                stack.enter_context(patched(module, **silent, **lists))
+                    own |= {"_trainer": stand_in, "optimizers": _optimizers_of(stand_in)}
+                stack.enter_context(patched(module, **silent, **own))
         yield
 
 
 def manual_loss(model: nn.Module, step: Callable[[], Any]) -> Any:
     """The loss that a manually optimised step differentiates before its update."""
-    optimizers = model.trainer.optimizers  # type: ignore[union-attr]
+    optimizers: Any = model.trainer.optimizers  # type: ignore[union-attr]
     losses: list[Tensor] = []
     updated = False
 

@@ -95,7 +95,7 @@ def warn_of_statistics(module: nn.Module, findings: Findings) -> None:
 
 def _constants(module: nn.Module) -> dict[str, Any]:
     """Numbers that shape training but lie outside the ``state_dict``."""
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, part in module.named_modules():
         if hasattr(part, "_defaults"):
             # A TorchMetrics metric, whose state is only reported.
