@@ -22,9 +22,20 @@ from lightning_unlearn.evaluation.isolation import on_copied_weights
 from lightning_unlearn.integrations.huggingface import memorization
 from lightning_unlearn.methods import NPO, RMU, Context, GradDiff, GradientAscent, OrthoGrad
 
+
+def half_as_surprised(model: nn.Module, metrics: dict[str, float]) -> bool:
+    """Stop when the erased answers' loss is half that of unseen authors' answers."""
+    return metrics["forget_loss"] >= metrics["held_out_loss"] / 2
+
+
 BATCH = 4
 # Without the guard, a method that harms the model shows that harm in place of a rollback.
-SHARED: dict[str, Any] = {"batch_size": BATCH, "max_steps": 40, "max_utility_drop": None}
+SHARED: dict[str, Any] = {
+    "goal": half_as_surprised,
+    "batch_size": BATCH,
+    "max_steps": 40,
+    "max_utility_drop": None,
+}
 METHODS = {method.name: method(**SHARED) for method in (NPO, OrthoGrad, GradientAscent, RMU)}
 TITLES = {"full": "untouched", "retrained": "retrained", "sisa": "LoRA-SISA"}
 RELEARNED_ROWS = 10
