@@ -73,7 +73,7 @@ def serve(trainer: Any, call: Call, module: nn.Module | None) -> UnlearnResult:
             call.retain,
         )
         method = method or (SISA() if job.record.kind == "sisa" else Retrain())
-        with as_template(job.given_module):
+        with as_template(job.given_module) as job.ensemble:
             if ranks.together and job.given_module is not None:
                 # A module's setup may wait for the other ranks.
                 job.module  # noqa: B018

@@ -47,12 +47,12 @@ def unbind(module: nn.Module) -> None:
 
 
 @contextmanager
-def as_template(module: Any) -> Iterator[None]:
-    """Unbind for a while. The old ensemble returns unless a new one was bound."""
+def as_template(module: Any) -> Iterator[ShardEnsemble | None]:
+    """Unbind for a while. The old ensemble, which it gives, returns unless a new one was bound."""
     ensemble = bound_ensemble(module)
     unbind(module)
     try:
-        yield
+        yield ensemble
     finally:
         if ensemble is not None and bound_ensemble(module) is None:
             bind(module, ensemble)

@@ -1,13 +1,12 @@
 """A store's current weights, as a model."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, counted, warn
-from lightning_unlearn.functional.weights import State
 from lightning_unlearn.requests.sweep import MERGED, member_role, stage_role
 from lightning_unlearn.sisa.binding import as_template, bind
 from lightning_unlearn.sisa.ensemble import Aggregate, ShardEnsemble
@@ -114,26 +113,32 @@ def combined(
     aggregate: Aggregate,
     factory: Callable[[], Any] | None = None,
     left_out: Collection[int] = (),
+    at_hand: Mapping[int, nn.Module] | None = None,
 ) -> nn.Module:
-    """What a version's stored shards make together."""
+    """What a version's stored shards make together. Members ``at_hand`` need not be read."""
     if record.recipe.get(MERGED):
         roles = {s: stage_role(runs[-1].id) for s, runs in stages_by_shard(store, record).items()}
     else:
         roles = {shard: member_role(shard) for shard in shards_of(record)}
-    parts = ((s, read_file(store, record, role)) for s, role in roles.items() if s not in left_out)
+    known = at_hand or {}
+    parts = (
+        (shard, known[shard] if shard in known else read_file(store, record, role))
+        for shard, role in roles.items()
+        if shard not in left_out
+    )
     return assemble(template, start, parts, aggregate, factory)
 
 
 def assemble(
     template: nn.Module,
     start: Start,
-    parts: Iterable[tuple[int, State]],
+    parts: Iterable[tuple[int, Any]],
     aggregate: Aggregate,
     factory: Callable[[], Any] | None = None,
 ) -> nn.Module:
     """An ensemble from what each shard changed, or a ``RidgeProbe`` solved from their sums.
 
-    Frozen parameters are held once.
+    A part may also be a finished member. Frozen parameters are held once.
     """
     put_weights(template, start.state)
     if isinstance(template, RidgeProbe):
@@ -141,6 +146,9 @@ def assemble(
         return template
     members = {}
     for shard, changed in parts:
+        if isinstance(changed, nn.Module):
+            members[shard] = changed
+            continue
         if factory:
             with isolated():
                 member = built_by(factory, template)

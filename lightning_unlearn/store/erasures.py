@@ -63,10 +63,18 @@ class Erasures:
     def __init__(self, journal: Journal, registry: Registry) -> None:
         self._journal = journal
         self._registry = registry
+        self._all: tuple[object, Erased] | None = None
 
     def all(self) -> Erased:
-        requests = self._journal.records.requests.values()
-        return Erased.combined([self.of(request) for request in requests if not request.cancelled])
+        records = self._journal.records
+        requests = [request for request in records.requests.values() if not request.cancelled]
+        # Blobs are named by their content, so this covers all that the answer depends on.
+        named = [(request.id, request.samples, request.subjects) for request in requests]
+        tokens = [*records.tokens["sample"], *records.tokens["subject"]]
+        state = (named, tokens, list(records.readmissions), list(records.links))
+        if self._all is None or self._all[0] != state:
+            self._all = state, Erased.combined(list(map(self.of, requests)))
+        return self._all[1]
 
     def of(self, request: RequestRecord) -> Erased:
         readmissions = self._journal.records.readmissions

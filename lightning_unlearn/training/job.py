@@ -31,6 +31,7 @@ class Job:
         model: The recorded model; None for one that was never tracked.
         own: What this request erases.
         erased: That, with all that was erased before.
+        ensemble: What the module answered with when the call began, if it was sharded.
     """
 
     trainer: Any
@@ -45,6 +46,7 @@ class Job:
     task: Any = None
     forget: Any = None
     retain: Any = None
+    ensemble: Any = None
 
     def __post_init__(self) -> None:
         require_supported_strategy(self.trainer)

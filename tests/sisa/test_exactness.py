@@ -187,3 +187,12 @@ def test_shards_that_start_from_a_sharded_base_follow_it():
     assert base.unlearn([6]).outstanding == ["model"]
     assert tuned.unlearn([6]).shards == [0, 1]
     assert weights_hash(model) == weights_hash(both("fresh", Rows(without=[4, 6]))[2])
+
+
+def test_a_member_that_was_edited_in_memory_is_read_again():
+    model, trainer = seeded(), sharded(shards=3)
+    trainer.fit(model, loader(Rows(augment=True)))
+    with torch.no_grad():
+        model.shard_ensemble.members[2].net[0].weight.add_(1)
+    gone = ids_in(Store("store"), 0)[:1]
+    assert trainer.unlearn(gone).weights_after == weights_hash(model) == fresh_hash(gone, shards=3)

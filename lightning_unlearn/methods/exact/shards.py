@@ -71,7 +71,13 @@ class ShardWork(ExactWork):
         draft = shards.begin(restarts, self._begin)
         shards.train(draft, restarts, "Retraining")
         self._whole, self.service.weights_after = combine_and_record(
-            job.store, draft, job.module, self.start, self._sharding.aggregate, factory
+            job.store,
+            draft,
+            job.module,
+            self.start,
+            self._sharding.aggregate,
+            factory,
+            job.ensemble,
         )
         self.service.samples_retrained = sum(
             run.samples_trained for restart in restarts for run in restart.runs
