@@ -20,6 +20,7 @@ from sharded_models import (
 from torch import Tensor, nn
 
 from lightning_unlearn import SISACallback
+from lightning_unlearn.functional.ridge import RidgeSums
 from lightning_unlearn.sisa import RidgeProbe
 
 
@@ -32,7 +33,8 @@ class Pretrained(nn.Module):
 
     def forward(self, grey: Tensor) -> Tensor:
         large = nn.functional.interpolate(grey, size=64, mode="bilinear")
-        return self.net(((large - 0.45) / 0.225).expand(-1, 3, -1, -1))
+        # Least squares suffers from the long tails of ReLU features, which a root shortens.
+        return self.net(((large - 0.45) / 0.225).expand(-1, 3, -1, -1)).sqrt()
 
 
 class Witness(L.Callback):
@@ -94,7 +96,7 @@ def pretrained(rounds: int) -> Iterator[Row]:
     )
     requests = [timed(own.unlearn, sample)[0] for sample in range(2 * rounds + 1)]
     tested = outputs(model.encoder)
-    details = {
+    details: dict[str, Any] = {
         "fit seconds": fit,
         "deletion seconds": median(requests),
         "speed-up over the fit's steps alone": steps / median(requests),
@@ -102,4 +104,10 @@ def pretrained(rounds: int) -> Iterator[Row]:
     }
     name = "ResNet-18"
     yield Row(name, "ridge head", fit / median(requests), accuracy(model.head(tested)), details)
-    yield Row(name, "trained probe", 1, accuracy(trained_probe(features, labels)(tested)), {})
+    # The baseline may take the features with or without the root, whichever scores higher.
+    probes = [accuracy(trained_probe(features**p, labels)(tested**p)) for p in (1, 2)]
+    sums = RidgeSums()
+    sums.add(features**2, nn.functional.one_hot(labels))
+    plain = accuracy(nn.functional.linear(tested.double() ** 2, *sums.solve(1.0)))
+    details = {"with and without the root": probes, "ridge head without the root": plain}
+    yield Row(name, "trained probe", 1, max(probes), details)
