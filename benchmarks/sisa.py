@@ -118,7 +118,7 @@ def processes(rounds: int) -> Iterator[Row]:
             seconds.append(timed(sharded(new_folder(), 20, **flags).fit, model, loader())[0])
             hashes.add(weights_hash(model))
         speed_ups.append(seconds[0] / seconds[1])
-    details = {"rounds": speed_ups, "same weights": len(hashes) == 1}
+    details = {"rounds": speed_ups, "distinct weights": len(hashes)}
     yield Row("MLP's fit", "two processes", median(speed_ups), accuracy(outputs(model)), details)
 
 
@@ -129,8 +129,16 @@ def plot(rows: list[Row], path: Path) -> None:
         own = [row for row in rows if row.model == model]
         axes.scatter([row.speed_up for row in own], [row.accuracy for row in own], label=model)
         for row in own:
-            place = (row.speed_up, row.accuracy)
-            axes.annotate(row.setting, place, (5, -2), textcoords="offset points", fontsize=7)
+            if row.speed_up > 1:
+                side = -1 if row.speed_up < 8 else 1
+                axes.annotate(
+                    row.setting,
+                    (row.speed_up, row.accuracy),
+                    (6 * side, -2),
+                    textcoords="offset points",
+                    ha="left" if side > 0 else "right",
+                    fontsize=7,
+                )
     axes.set(xscale="log", xlabel="Deletion speed-up over retraining", ylabel="Test accuracy, %")
     axes.set_xticks([1, 3, 10, 30, 100, 300], ["1x", "3x", "10x", "30x", "100x", "300x"])
     axes.legend()

@@ -59,7 +59,7 @@ class Witness(L.Callback):
 
 
 def trained_probe(features: Tensor, labels: Tensor) -> nn.Module:
-    """Logistic regression to convergence, with the penalty that a tenth of the rows prefers."""
+    """Logistic regression by L-BFGS, with the penalty that a tenth of the rows prefers."""
     scale = nn.BatchNorm1d(features.shape[1], affine=False, momentum=1.0)
     features, split = scale(features), len(features) // 10
 
