@@ -6,7 +6,6 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.weights import weights_hash
 from lightning_unlearn.methods.serving.untracked import UNTRACKED
 from lightning_unlearn.store import Erased, Model, Store
-from lightning_unlearn.store.numbers import union
 from lightning_unlearn.training.stored_weights import (
     Start,
     published_state,
@@ -53,17 +52,5 @@ def draft_after(
     store: Store, old: Model, module: nn.Module, request: int, erased: Erased
 ) -> tuple[Model, str]:
     """The next version, with the module's weights, and their hash."""
-    treated = union([store.journal.set(old.forgotten), store.lineage.held(old, erased)])
-    draft = store.recording.begin_model(
-        old.name,
-        old.kind,
-        recipe=old.recipe,
-        parents=old.parents,
-        runs=old.runs,
-        files=old.files,
-        replaces=old,
-        request=request,
-        forgotten=treated,
-        gap=old.gap,
-    )
+    draft = store.recording.begin_treated(old, request, store.lineage.held(old, erased))
     return draft, save_weights(store, draft, state_of(module), Start.of(store, old))

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError, counted, some, warn
@@ -66,8 +65,7 @@ class Reuse:
             return [Restart(plan) for plan in plans]
         recorded, restarts = stages_by_shard(shards.store, earlier), []
         for plan in plans:
-            pairs = zip([plan] * len(plan.stages), plan.stages, recorded.get(plan.shard, ()))  # noqa: B905
-            same = [run for *_, run in takewhile(lambda pair: self._is_same(*pair), pairs)]
+            same = self._same_stages(plan, recorded.get(plan.shard, []))
             kept = clean_stages(shards.store, earlier, same, shards.erased, findings)
             restarts.append(Restart(plan, kept))
         findings.settle()
@@ -77,6 +75,14 @@ class Reuse:
                 "Pass reuse='nothing' to start again."
             )
         return restarts
+
+    def _same_stages(self, plan: ShardPlan, runs: list[Run]) -> list[Run]:
+        same = []
+        for stage, run in zip(plan.stages, runs, strict=False):
+            if not self._is_same(plan, stage, run):
+                break
+            same.append(run)
+        return same
 
     def _is_same(self, plan: ShardPlan, stage: int, run: Run) -> bool:
         shards = self._shards

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.lineage import Lineage
-from lightning_unlearn.store.numbers import Numbers, as_set, pack_batches
+from lightning_unlearn.store.numbers import Numbers, as_set, pack_batches, union
 from lightning_unlearn.store.records import Model, Run, Use
 
 
@@ -63,6 +63,21 @@ class Recording:
                 gap=gap,
             )
         return journal.records.models[number]
+
+    def begin_treated(self, old: Model, request: int, samples: Numbers) -> Model:
+        """A draft with all of ``old``'s history, in which a method has also treated ``samples``."""
+        return self.begin_model(
+            old.name,
+            old.kind,
+            recipe=old.recipe,
+            parents=old.parents,
+            runs=old.runs,
+            files=old.files,
+            replaces=old,
+            request=request,
+            forgotten=union([self._journal.set(old.forgotten), samples]),
+            gap=old.gap,
+        )
 
     def amend_model(self, model: Model, **changes: Any) -> None:
         """Add to its ``recipe`` or ``parents``, or set its ``gap``."""

@@ -12,7 +12,7 @@ from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.loading import combined
 from lightning_unlearn.sisa.publishing import sight_ensemble
 from lightning_unlearn.store import Model
-from lightning_unlearn.store.numbers import NO_NUMBERS, union
+from lightning_unlearn.store.numbers import NO_NUMBERS
 from lightning_unlearn.training.job import Job
 from lightning_unlearn.training.preflight import note_unchecked_validation
 from lightning_unlearn.training.stored_weights import (
@@ -61,18 +61,7 @@ class TrackedWork(ApproximateWork):
     def draft(self, request: int, states: dict[int | None, State]) -> Model:
         job, old, store = self.job, self.job.record, self.job.store
         with store.journal.transaction():
-            draft = store.recording.begin_model(
-                old.name,
-                old.kind,
-                recipe=old.recipe,
-                parents=old.parents,
-                runs=old.runs,
-                files=old.files,
-                replaces=old,
-                request=request,
-                forgotten=union([store.journal.set(old.forgotten), self._selection.targets]),
-                gap=old.gap,
-            )
+            draft = store.recording.begin_treated(old, request, self._selection.targets)
             for share in self.shares:
                 self._record_exposure(draft, share)
             if None in states:
