@@ -31,7 +31,7 @@ BASE = "openai/whisper-tiny"
 SPEAKERS = ("george", "jackson", "lucas", "nicolas", "theo", "yweweler")
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 TAKES = {"test": range(5), "train": range(5, 11), "validation": range(11, 12)}
-SHARED: dict[str, Any] = {"goal": "suppress", "batch_size": 16, "max_steps": 60}
+SHARED: dict[str, Any] = {"goal": "suppress", "batch_size": 16}
 METHODS = {"orthograd": OrthoGrad(alpha=0.5, **SHARED), "neggrad_plus": NegGradPlus(**SHARED)}
 
 warnings.filterwarnings("ignore", ".*(many workers|interval|val_dataloader|LeafSpec|outlast).*")

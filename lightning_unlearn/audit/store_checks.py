@@ -71,7 +71,8 @@ def check_files(evidence: Evidence) -> str:
 
 
 def _blobs(records: Records) -> Iterator[str | None]:
-    yield from (*records.tokens["sample"], *records.tokens["subject"], *records.links)
+    yield from (*records.tokens["sample"], *records.tokens["subject"])
+    yield from (*records.links, *records.packs)
     for run in records.runs.values():
         yield from (run.members, run.val_members, run.trained, run.validated)
         yield from (visits.blob for visits in run.visits)

@@ -71,7 +71,7 @@ class Erasures:
         # Blobs are named by their content, so this covers all that the answer depends on.
         named = [(request.id, request.samples, request.subjects) for request in requests]
         tokens = [*records.tokens["sample"], *records.tokens["subject"]]
-        state = (named, tokens, list(records.readmissions), list(records.links))
+        state = (named, tokens, list(records.readmissions), [*records.links, *records.packs])
         if self._all is None or self._all[0] != state:
             self._all = state, Erased.combined(list(map(self.of, requests)))
         return self._all[1]
@@ -97,9 +97,12 @@ class Erasures:
             own_tokens = self._registry.tokens_at("sample", owned)
             owned_until = np.minimum(owned_until, self._until("sample", own_tokens, readmissions))
         known = named != UNKNOWN
+        direct = np.concatenate([named[known], owned])
+        until = np.concatenate([sample_until[known], owned_until])
+        rows, held = self._registry.rows_holding(direct)
         unordered = Erased(
-            np.concatenate([named[known], owned]),
-            np.concatenate([sample_until[known], owned_until]),
+            np.concatenate([direct, rows]),
+            np.concatenate([until, until[held]]),
             samples[sample_until == FOREVER],
             subjects[subject_until == FOREVER],
         )

@@ -142,6 +142,7 @@ class Records:
     identity: dict[str, Any] = field(default_factory=dict)
     tokens: dict[str, list[str]] = field(default_factory=lambda: {"sample": [], "subject": []})
     links: list[str] = field(default_factory=list)
+    packs: list[str] = field(default_factory=list)
     runs: dict[int, Run] = field(default_factory=dict)
     models: dict[int, Model] = field(default_factory=dict)
     sightings: list[Sighting] = field(default_factory=list)
@@ -161,6 +162,8 @@ class Records:
                 self.tokens[data["kind"]].append(data["blob"])
             case "subjects.linked":
                 self.links.append(data["blob"])
+            case "samples.packed":
+                self.packs.append(data["blob"])
             case "model.begun":
                 self.models[data["id"]] = Model(began=entry.time, **data)
             case "model.amended":

@@ -1,4 +1,4 @@
-"""Small numbers for samples and subjects, and which samples belong to which subject."""
+"""Small numbers for samples and subjects, and the links between them."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -8,15 +8,13 @@ import numpy as np
 from lightning_unlearn.store.columns import Ids
 from lightning_unlearn.store.ids import TOKEN, Kind, Tokens, tokens_of, tokens_of_pages
 from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.links import Links
 from lightning_unlearn.store.memo import remembered
-from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union, without
+from lightning_unlearn.store.numbers import Numbers, contains
 from lightning_unlearn.store.token_search import by_range, distinct, leading, places_in
 
 UNKNOWN = -1
-_LINKS_A_BLOB = 1 << 20
 _FEW_BYTES = 64 << 20
-_SAMPLE_BITS = 32
-_SAMPLE_MASK = (1 << _SAMPLE_BITS) - 1
 
 
 class Registry:
@@ -25,7 +23,8 @@ class Registry:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._blocks: dict[str, Tokens] = {}
-        self._links: tuple[list[str], Numbers] = ([], NO_NUMBERS)
+        self._owned = Links(journal, "subjects.linked", lambda: journal.records.links)
+        self._packed = Links(journal, "samples.packed", lambda: journal.records.packs)
 
     def tokens(self, kind: Kind, ids: Iterable[str]) -> Tokens:
         key = self._journal.key
@@ -112,36 +111,30 @@ class Registry:
 
     def link(self, subjects: Numbers, samples: Numbers) -> None:
         """Record that ``samples[i]`` belongs to ``subjects[i]``."""
-        with self._journal.transaction():
-            new = without(as_set(subjects << _SAMPLE_BITS | samples), self._pairs())
-            for start in range(0, len(new), _LINKS_A_BLOB):
-                packed = new[start : start + _LINKS_A_BLOB].astype("<i8").tobytes()
-                blob = self._journal.ledger.put(packed)
-                self._journal.append("subjects.linked", blob=blob)
+        self._owned.add(subjects, samples)
 
     def samples_of(self, subjects: Numbers) -> tuple[Numbers, Numbers]:
         """Each sample of ``subjects``, and the place in ``subjects`` of the one it belongs to."""
-        pairs = self._pairs() if len(subjects) else NO_NUMBERS
-        starts = np.searchsorted(pairs, subjects << _SAMPLE_BITS)
-        counts = np.searchsorted(pairs, (subjects + 1) << _SAMPLE_BITS) - starts
-        owners = np.repeat(np.arange(len(subjects)), counts)
-        offsets = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        return pairs[starts[owners] + offsets] & _SAMPLE_MASK, owners
+        return self._owned.follow(subjects)
 
     def have_subjects(self, samples: Numbers) -> bool:
-        return bool(contains(as_set(self._pairs() & _SAMPLE_MASK), samples).all())
+        return bool(contains(self._owned.targets(), samples).all())
+
+    def pack(self, samples: Numbers, rows: Numbers) -> None:
+        """Record that the packed row ``rows[i]``, which is a sample too, holds ``samples[i]``."""
+        self._packed.add(samples, rows)
+
+    def rows_holding(self, samples: Numbers) -> tuple[Numbers, Numbers]:
+        """Each packed row that holds one of ``samples``, and that one's place in ``samples``."""
+        return self._packed.follow(samples)
 
     def free_memory(self) -> None:
         """Give up the tables of a large store, which training does not need."""
-        if sum(table.nbytes for table in (*self._blocks.values(), self._links[1])) > _FEW_BYTES:
-            self._blocks, self._links = {}, ([], NO_NUMBERS)
+        links = (self._owned, self._packed)
+        if sum(table.nbytes for table in (*self._blocks.values(), *links)) > _FEW_BYTES:
+            self._blocks = {}
+            for table in links:
+                table.free_memory()
 
     def _blocks_of(self, kind: Kind) -> list[Tokens]:
         return [self.tokens_in(blob) for blob in self._journal.records.tokens[kind]]
-
-    def _pairs(self) -> Numbers:
-        blobs = self._journal.records.links
-        if self._links[0] != blobs:
-            pairs = union(np.frombuffer(self._journal.ledger.get(blob), "<i8") for blob in blobs)
-            self._links = (list(blobs), pairs)
-        return self._links[1]

@@ -71,6 +71,16 @@ class Tracer:
 
     def _findings(self, model: Model, samples: Numbers) -> Numbers:
         """A row a sample: gravity, shard, slice, whether it is forgotten, whether it is known."""
+        rows, held = self._registry.rows_holding(samples)
+        if not len(rows):
+            return self._direct_findings(model, samples)
+        # A packed sample has the findings of the gravest row that holds it.
+        findings = self._direct_findings(model, np.concatenate([samples, rows]))
+        places = np.concatenate([np.arange(len(samples)), held])
+        order = np.lexsort((findings[:, 3], -findings[:, 0], places))
+        return findings[order[np.searchsorted(places[order], np.arange(len(samples)))]]
+
+    def _direct_findings(self, model: Model, samples: Numbers) -> Numbers:
         lineage = self._lineage
         gravity = np.full(len(samples), _UNKNOWN if lineage.gap(model) else _CLEAN)
         gravity[samples == UNKNOWN] = _UNKNOWN
@@ -81,7 +91,7 @@ class Tracer:
             gravity[where] = np.maximum(gravity[where], level)
 
         for parent in lineage.parents(model):
-            theirs = self._findings(parent, samples)
+            theirs = self._direct_findings(parent, samples)
             raise_to(_INHERITED, theirs[:, 0] >= _VALIDATED)
             raise_to(_UNKNOWN, theirs[:, 0] == _UNKNOWN)
         for run in reversed(lineage.runs(model)):

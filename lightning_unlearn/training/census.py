@@ -22,6 +22,7 @@ from lightning_unlearn.training.loaders import (
     offered_indices,
     restricted,
 )
+from lightning_unlearn.training.packing import Packing, is_packed
 from lightning_unlearn.training.rows import ELSEWHERE, Rows, parts_of
 from lightning_unlearn.training.streams import Gate, gated
 
@@ -48,19 +49,25 @@ class Catalogue:
     def __init__(self, rows: Rows, ids: Any, subjects: Any, store: Store, prefix: str = "") -> None:
         self.rows, self.positional, self._store = rows, ids is None, store
         what = f"{prefix}ids"
-        self.ids = Ids(range(len(rows)) if ids is None else rows.values(ids, what), what)
+        values = range(len(rows)) if ids is None else rows.values(ids, what)
+        owners = () if subjects is None else rows.values(subjects, f"{prefix}subjects")
+        self._packing = Packing(values, owners, prefix) if is_packed(values) else None
+        self.ids = Ids(self._packing.names if self._packing else values, what)
+        self.subjects = Subjects(owners, f"{prefix}subjects")
+        # A large dataset's columns would add to the peak of hashing.
+        del values, owners
         self.numbers, self._new_tokens = store.registry.identify("sample", self.ids)
         if not self.positional and self._may_have_duplicates():
             require_unique(self.ids, what)
-        what = f"{prefix}subjects"
-        self.subjects = Subjects(() if subjects is None else rows.values(subjects, what), what)
 
     def register(self) -> None:
         registry, names = self._store.registry, self.subjects.names
         with self._store.journal.transaction():
             if len(self._new_tokens):
                 self._number_new_rows()
-            if names:
+            if self._packing:
+                self._packing.register(registry, self.numbers)
+            elif names:
                 registry.link(registry.register("subject", names), self.numbers[self.subjects.rows])
 
     def barred(self, erased: Erased) -> Mask:
@@ -69,6 +76,8 @@ class Catalogue:
             is_new = self.numbers == UNKNOWN
             named = among(erased.sample_tokens, self._new_tokens)
             mask[is_new] = named | self.owned(erased)[is_new]
+            if self._packing:
+                mask[self._packing.barred_rows(self._store.registry, erased)] = True
         return mask
 
     def owned(self, erased: Erased) -> Mask:

@@ -139,14 +139,8 @@ def _ordered(values: Any, what: str) -> Any:
 def _named_column(part: Any, name: str | int, what: str) -> Any:
     if name in (getattr(part, "column_names", None) or ()):
         # A Hugging Face dataset's transform expects whole rows, and its format may hide the column.
-        column = (part.with_format(None) if hasattr(part, "with_format") else part)[name][:]
-        if what.endswith("ids") and len(column) and isinstance(column[0], list):
-            raise UnlearnError(
-                f"{what}={name!r} lists several ids a row, as in packed sequences. Stream the "
-                "rows, by dataset.to_iterable_dataset(); or give each row one id of its own, and "
-                f"name this column as subjects={name!r}."
-            )
-        return _ordered(column, what)
+        plain = part.with_format(None) if hasattr(part, "with_format") else part
+        return _ordered(plain[name][:], what)
     attribute = getattr(part, name, None) if isinstance(name, str) else None
     if attribute is not None and not callable(attribute):
         return _ordered(attribute, what)

@@ -11,6 +11,7 @@ from lightning_unlearn.store import Erased, Store
 from lightning_unlearn.store.ids import Kind, canonical_ids, hex_tokens, tokens_of
 from lightning_unlearn.training.capture import Forwarding
 from lightning_unlearn.training.loaders import altered
+from lightning_unlearn.training.packing import owners_of
 from lightning_unlearn.training.randomness import isolated
 from lightning_unlearn.training.rows import field_of
 
@@ -40,14 +41,7 @@ class Gate:
     def read(self, batch: Any) -> NamedRows:
         ids = self._field(batch, self._ids, "ids")
         subjects = [] if self._subjects is None else self._field(batch, self._subjects, "subjects")
-        if len(subjects) == 1:
-            subjects *= len(ids)
-        if subjects and len(subjects) != len(ids):
-            raise UnlearnError(
-                f"A batch has {len(ids)} ids but {len(subjects)} subjects. In a stream, give "
-                "each id exactly one subject."
-            )
-        return NamedRows(ids, subjects)
+        return NamedRows(ids, owners_of(ids, subjects, "A batch"))
 
     def erased_in(self, rows: NamedRows) -> list[str]:
         named: tuple[tuple[Kind, list[str]], ...] = (

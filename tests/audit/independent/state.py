@@ -24,7 +24,7 @@ class State:
         self.blobs, self.orderly = blobs, True
         self.models, self.runs, self.requests, self.published = {}, {}, {}, {}
         self.tokens, self.links, self.readmissions = defaultdict(list), [], []
-        self.named_files, self.named_blobs = set(), set()
+        self.named_files, self.named_blobs, self.packs = set(), set(), []
         for _, time, kind, payload, _ in entries:
             self.apply(time, kind, json.loads(payload))
 
@@ -45,9 +45,10 @@ class State:
         match kind:
             case "tokens.added":
                 self.tokens[data["kind"]] += self.token_list(data["blob"])
-            case "subjects.linked":
+            case "subjects.linked" | "samples.packed":
                 pairs = struct.iter_unpack("<q", self.blobs[data["blob"]])
-                self.links += [divmod(pair, 2**32) for (pair,) in pairs]
+                links = self.links if kind == "subjects.linked" else self.packs
+                links.extend(divmod(pair, 2**32) for (pair,) in pairs)
             case "model.begun":
                 self.begin(self.models, data, weights=None, live=data["request"] is None)
             case "model.amended":
@@ -107,7 +108,8 @@ class State:
         named = set() if request.get("cancelled") else named - lifted
         samples, subjects = self.tokens["sample"], self.tokens["subject"]
         owned = {n for owner, n in self.links if subjects[owner] in named}
-        return {n for n, t in enumerate(samples) if t in named or (n in owned and t not in lifted)}
+        own = {n for n, t in enumerate(samples) if t in named or (n in owned and t not in lifted)}
+        return own | {row for sample, row in self.packs if sample in own}
 
     def forebears(self, number):
         while number := self.models[number]["replaces"]:

@@ -76,10 +76,16 @@ def test_a_packed_row_goes_with_any_of_its_ids(task):
     assert rest["pack"][:] == list(range(1, 9))
     assert result.weights_after == weights_hash(fit(rest.to_iterable_dataset(), "fresh")[1])
 
-    with pytest.raises(UnlearnError, match="several ids a row"):
-        fit(rows, "indexed")
-    indexed, _ = fit(rows, "indexed", ids="pack", subjects="id")
-    assert indexed.unlearn(subjects="di-home").weights_after == result.weights_after
+    indexed, _ = fit(rows, "indexed")
+    assert indexed.unlearn("di-home").weights_after == result.weights_after
+
+
+def test_a_copy_lacks_the_packed_rows_of_an_erased_subject(task):
+    rows = packed(task)
+    fit(rows)[0].unlearn(subjects="di")
+    assert save_without_erased(rows, "packed", "store").dataset["pack"][:] == list(range(3, 9))
+    texts = save_without_erased(Dataset.from_list(ROWS), "texts", "store").dataset
+    assert texts.to_list() == [row for row in ROWS if row["person"] != "di"]
 
 
 @pytest.fixture(scope="module")

@@ -84,3 +84,18 @@ def test_rows_are_read_as_people_save_them():
             read_rows("bad.json")
     with pytest.raises(UnlearnError, match="does not exist"):
         read_rows("data/mistyped.jsonl")
+
+
+def test_a_configuration_is_read_from_a_data_set_laid_out_as_on_the_hub(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
+    Path("repo").mkdir()
+    splits = [{"split": "train", "path": "a.json"}, {"split": "test", "path": "b.json"}]
+    configs = [{"config_name": "one", "data_files": "b.json"}]
+    configs += [{"config_name": "two", "data_files": splits}]
+    Path("repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for name, rows in (("a", ADA), ("b", OTHERS)):
+        Path(f"repo/{name}.json").write_text("\n".join(map(json.dumps, rows)))
+    assert read_rows("repo", "one") == OTHERS
+    for name, message in (("two", "has the splits train, test"), ("three", "Could not load")):
+        with pytest.raises(UnlearnError, match=message):
+            read_rows("repo", name)

@@ -57,3 +57,8 @@ def test_whisper_is_shortened_saved_and_run_as_an_ensemble():
     ensemble = ShardEnsemble([model, loaded], lambda logits: logits[1])
     assert tuned.task.transcribe(ensemble, loader) == heard != tuned.task.transcribe(model, loader)
     assert tuned.task.score(loaded, batch).weight.tolist() == [1, 2]
+
+    # The halved model rambles, so its transcripts end only at the limit.
+    options = {"language": "en", "task": "transcribe", "max_new_tokens": 3}
+    limited = processor.batch_decode(model.generate(batch["input_features"], **options))
+    assert tuned.task.transcribe(model, loader) == [text.strip() for text in limited]

@@ -88,7 +88,8 @@ class SpeechTask(TokenTask):
     @torch.no_grad()
     def _heard(self, model: Any, batch: Any) -> list[str]:
         inner = without_peft(model_in(model))
-        options = {"max_new_tokens": self.max_new_tokens, "max_length": None}
+        # Whisper adds its opening tokens to max_length, and warns in each batch of max_new_tokens.
+        options = {"max_length": self.max_new_tokens, "max_new_tokens": None}
         if getattr(inner.generation_config, "is_multilingual", False):
             options |= {"language": self.tokenizer.language, "task": self.tokenizer.task}
         features = batch["input_features"].to(inner.dtype)
