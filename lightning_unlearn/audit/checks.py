@@ -31,6 +31,13 @@ class Finding(Exception):
         super().__init__(detail)
         self.status: Status = status
 
+    @classmethod
+    def unless(cls, detail: str, doubt: str) -> "Finding":
+        """A failure, unless there is a ``doubt`` that would explain it."""
+        if not doubt:
+            return cls(detail)
+        return cls(f"{detail} That shows nothing either way: {doubt}.", "inconclusive")
+
 
 def run_check(name: str, level: Level, check: Callable[[], str]) -> Check:
     """Run a check of untrusted records. It passes by returning what it has shown."""

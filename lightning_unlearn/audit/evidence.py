@@ -19,6 +19,7 @@ from lightning_unlearn.store.numbers import without
 from lightning_unlearn.store.records import Records, RequestRecord
 
 LIGHTNING_KINDS = ("fit", "sisa")
+REPLAYED_KINDS = (*LIGHTNING_KINDS, "transformers")
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_unlearn.audit.batch_checks import tainted_runs
 from lightning_unlearn.audit.checks import MALFORMED, Finding
-from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence
+from lightning_unlearn.audit.evidence import REPLAYED_KINDS, Evidence
 from lightning_unlearn.errors import UnlearnError, counted, some
 from lightning_unlearn.store.registry import UNKNOWN
 
@@ -30,8 +30,8 @@ def why_no_replay(receipt: dict[str, Any]) -> str | None:
         kinds = sorted({service["lineage"]["kind"] for service in exact})
         if not exact:
             return "The receipt claims no exact result: only the procedure is attested."
-        if set(kinds).isdisjoint(LIGHTNING_KINDS):
-            return f"Only Lightning fits replay. For {some(kinds)}, the records are all there is."
+        if set(kinds).isdisjoint(REPLAYED_KINDS):
+            return f"A {some(kinds)} model cannot be replayed: the records are all there is."
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from lightning_unlearn.errors import counted, some
 from lightning_unlearn.functional.weights import weights_hash
 from lightning_unlearn.requests.sweep import MERGED
 from lightning_unlearn.sisa.binding import as_template
-from lightning_unlearn.store import Erased, Model
+from lightning_unlearn.store import Erased, Model, Run
 from lightning_unlearn.store.erasures import FOREVER
 from lightning_unlearn.store.numbers import contains, union, within
 from lightning_unlearn.training.children import Sources
@@ -45,7 +45,13 @@ from lightning_unlearn.training.tracking import Tracking, tracking_of
 
 @dataclass
 class Replay:
-    """One replay's inputs, and afterwards its ``catch_probability`` and ``notes``."""
+    """One replay's inputs, and afterwards its ``catch_probability`` and ``notes``.
+
+    For another kind of Trainer, a subclass has its own ``check_setup`` and ``train_again``.
+    """
+
+    kinds: ClassVar[tuple[str, ...]] = LIGHTNING_KINDS
+    compared: ClassVar[str] = "batches and weights"
 
     trainer: Any
     module: Any
@@ -79,7 +85,7 @@ class Replay:
         findings, tracking = Findings(self.waive), tracking_of(self.trainer, self.module)
         try:
             signed = self._choose_model(evidence, tracking)
-            model = _replayable(evidence, signed)
+            model = _replayable(evidence, signed, self.kinds)
             erased = _erased_for_replay(evidence, model)
             evidence.require_key("to find each row")
         except Finding as finding:
@@ -106,6 +112,23 @@ class Replay:
                 replay = run_check("replay", "replay", partial(self._replay, job, signed))
             return [inputs, start, replay]
 
+    def check_setup(self, job: Job) -> None:
+        """Raise unless the Trainer, the module and the data are as recorded."""
+        start = Start.of(job.store, job.record)
+        if (needed := processes_behind(job.record)) not in (1, ranks_of(job.store).size):
+            detail = f"{job.record.label!r} was trained by {needed} processes together."
+            raise Finding(f"{detail} Replay it with a Trainer that has as many.", "inconclusive")
+        check_against_record(job, job.store.lineage.runs(job.record), start)
+        if refusals := list(dict.fromkeys(job.findings.refusals)):
+            raise mismatch(job, job.record, " ".join(refusals))
+
+    def train_again(self, job: Job, runs: list[Run], drawn: set[int]) -> None:
+        """Raise unless the ``drawn`` runs end as recorded."""
+        if job.record.kind == "sisa":
+            replay_shards(job, drawn)
+        else:
+            replay_fit(job, runs[0])
+
     def _choose_model(self, evidence: Evidence, tracking: Tracking | None) -> Model:
         """The version to replay, as it was when the receipt was signed."""
         models = [model for _, model in evidence.exact_services()]
@@ -124,13 +147,7 @@ class Replay:
         return model
 
     def _check_inputs(self, job: Job, evidence: Evidence) -> str:
-        start = Start.of(job.store, job.record)
-        if (needed := processes_behind(job.record)) not in (1, ranks_of(job.store).size):
-            detail = f"{job.record.label!r} was trained by {needed} processes together."
-            raise Finding(f"{detail} Replay it with a Trainer that has as many.", "inconclusive")
-        check_against_record(job, job.store.lineage.runs(job.record), start)
-        if refusals := list(dict.fromkeys(job.findings.refusals)):
-            raise mismatch(job, job.record, " ".join(refusals))
+        self.check_setup(job)
         if evidence.receipt["subjects"] and job.tracking.naming.subjects is None:
             self.notes.append(
                 "Which rows are the subjects' is taken on trust. To check that too, give the "
@@ -151,12 +168,9 @@ class Replay:
         )
         by_lot = sorted(runs, key=lambda run: sha256(f"{seed}\n{run.id}".encode()))
         drawn = {run.id for run in by_lot[: self.stages]}
-        if job.record.kind == "sisa":
-            replay_shards(job, drawn)
-        else:
-            replay_fit(job, runs[0])
+        self.train_again(job, runs, drawn)
         self.catch_probability = len(drawn) / len(runs)
-        outcome = f"of {job.record.label!r} gave the recorded batches and weights, bit for bit."
+        outcome = f"of {job.record.label!r} gave the recorded {self.compared}, bit for bit."
         if len(drawn) == len(runs):
             return f"{f'All {len(runs)} stages' if len(runs) > 1 else 'The whole fit'} {outcome}"
         return (
@@ -176,19 +190,20 @@ def _check_start(given: str, signed: Model) -> str:
     return "Training began from the weights of the given module."
 
 
-def _replayable(evidence: Evidence, signed: Model) -> Model:
+def _replayable(evidence: Evidence, signed: Model, kinds: tuple[str, ...]) -> Model:
     """The same version as the store has it now."""
     lineage = evidence.now.lineage
     model, latest = lineage.model(signed.id), lineage.latest(lineage.model(signed.id))
     # The operator chooses what the journal says, so these must not be a quiet way out.
-    if model.kind not in LIGHTNING_KINDS:
-        raise Finding(f"Only Lightning fits replay, not {model.kind!r} ones.", "inconclusive")
+    if model.kind not in kinds:
+        detail = f"This Trainer replays {some(kinds)} models, not {model.kind!r} ones."
+        raise Finding(detail, "inconclusive")
     if not model.live or (model.state == "earlier" and not weight_roles(model)):
         later = f" Replay the receipt of request {latest.request} instead."
         is_exact = latest.live and latest is not model and latest.request and not latest.forgotten
         advice = later if is_exact else ""
         raise Finding(f"The store has given up these files of {model.name!r}.{advice}", "not run")
-    if model.forgotten or (model.kind == "fit" and len(model.runs) > 1):
+    if model.forgotten or (model.kind != "sisa" and len(model.runs) > 1):
         detail = f"{model.name!r} was resumed or edited after its fit, so it cannot replay."
         raise Finding(detail, "inconclusive")
     return model

@@ -75,7 +75,7 @@ def replay_solving(job: Job, start: Start) -> None:
         return sums
 
     parts = ((shard, recorded_sums(runs[-1])) for shard, runs in runs_by_shard(job).items())
-    with _threads_of(model):
+    with threads_of(model):
         solved = weights_hash(assemble(job.module, start, parts, "mean"))
     if solved != model.weights:
         raise mismatch(
@@ -100,15 +100,12 @@ def _require_same_learning(job: Job, run: Run, replayed: bytes) -> None:
 def _replay_run(job: Job, run: Run, train: Callable[[], TrainedStage]) -> TrainedStage:
     version = job.store.lineage.model(run.model)
     recorded = [batch for _, batch in job.store.lineage.batches(run)]
-    with _threads_of(version):
+    with threads_of(version):
         trained = train()
         if number := first_departure(trained.batches, recorded):
             detail = f"Batch {number} of {name_of(run)} is not the batch that the replay drew."
         elif trained.weights != run.weights:
-            detail = (
-                f"Replaying {name_of(run)} gave the weights {trained.weights[:12]}, not the "
-                f"recorded {str(run.weights)[:12]}. The data, the code or the record differs."
-            )
+            detail = other_weights(run, trained.weights)
         elif len(trained.batches) != len(recorded):
             counts = f"{len(trained.batches)} batches, not the recorded {len(recorded)}"
             detail = f"Replaying {name_of(run)} took {counts}."
@@ -116,10 +113,22 @@ def _replay_run(job: Job, run: Run, train: Callable[[], TrainedStage]) -> Traine
             return trained
         # Which rows make a batch does not depend on the hardware.
         finding = mismatch(job, version, detail, ignore=_HARDWARE if number else ())
-        if finding.status == "failed" and train().weights != trained.weights:
-            doubt = "two replays differ from each other, so this training is not deterministic"
-            finding = _inconclusive(detail, doubt)
-    raise finding
+        raise require_determinism(finding, lambda: train().weights == trained.weights)
+
+
+def other_weights(run: Run, weights: str) -> str:
+    return (
+        f"Replaying {name_of(run)} gave the weights {weights[:12]}, not the recorded "
+        f"{str(run.weights)[:12]}. The data, the code or the record differs."
+    )
+
+
+def require_determinism(finding: Finding, repeats: Callable[[], bool]) -> Finding:
+    """A failure stands only if a second replay ``repeats`` the first."""
+    if finding.status != "failed" or repeats():
+        return finding
+    doubt = "two replays differ from each other, so this training is not deterministic"
+    return Finding.unless(str(finding), doubt)
 
 
 def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()) -> Finding:
@@ -128,7 +137,7 @@ def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()
     loaders = settings.describe_loaders(job.census, sharded=version.kind == "sisa")
     then = recipe["environment"] | recipe["loaders"]["incidental"]
     then["callbacks"] = recipe["trainer"]["callbacks"]
-    with _threads_of(version):
+    with threads_of(version):
         now = settings.describe_environment(job.trainer) | loaders["incidental"]
     now["callbacks"] = trainer["callbacks"]
     if version.kind == "fit":
@@ -138,16 +147,11 @@ def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()
         then |= recipe["trainer"]["validation"] | {"validation rows": len(recorded)}
         now |= trainer["validation"] | {"validation rows": 0 if offered is None else len(offered)}
     then, now = ({k: v for k, v in each.items() if k not in ignore} for each in (then, now))
-    doubt = settings.differences(then, now)
-    return _inconclusive(detail, doubt) if doubt else Finding(detail)
-
-
-def _inconclusive(detail: str, doubt: str) -> Finding:
-    return Finding(f"{detail} That shows nothing either way: {doubt}.", "inconclusive")
+    return Finding.unless(detail, settings.differences(then, now))
 
 
 @contextmanager
-def _threads_of(version: Model) -> Iterator[None]:
+def threads_of(version: Model) -> Iterator[None]:
     """The number of threads changes the order of sums, and is the one thing that we can match."""
     before = torch.get_num_threads()
     torch.set_num_threads(min(max(version.recipe["environment"]["threads"], 1), _MOST_THREADS))

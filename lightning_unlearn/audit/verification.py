@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_unlearn.audit import batch_checks, commitments, history, store_checks, weights_check
 from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, Verification, run_check
@@ -21,6 +21,9 @@ from lightning_unlearn.store import Store
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.store.store import store_path
+
+if TYPE_CHECKING:
+    from lightning_unlearn.audit.replay import Replay
 
 _Checks = dict[str, Callable[[Evidence], str]]
 _STORE_CHECKS: _Checks = {
@@ -66,7 +69,7 @@ def verify(
         ids, subjects: Those that the receipt should cover. It holds only their keyed hashes, so
             this needs the store with its key.
         trainer: Set up as for the fit, with our callback if rows have ids. The module and the
-            data are given as for ``trainer.unlearn``.
+            data are given as for ``trainer.unlearn``; a ``transformers.Trainer`` brings its own.
         stages: Replay this many stages, drawn by lot, instead of all.
         seed: For that draw. Choose it yourself, after the receipt was signed; by default it is
             random.
@@ -81,8 +84,9 @@ def verify(
     sources = (train_dataloaders, val_dataloaders, datamodule)
     _check_replay_arguments(trainer, [model, *sources, stages, seed], stages, seed)
     folder = _find_store(path, store)
-    if trainer is not None and folder is None:
-        folder = _store_for_replay(path, store, trainer, model)
+    replay = None if trainer is None else _replay_by(trainer, model, sources, stages, seed, waive)
+    if replay and folder is None:
+        folder = _store_for_replay(path, store, replay.trainer, replay.module)
     ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
     asked: _Checks = {"coverage": partial(check_coverage, ids, subjects)} if ids or subjects else {}
     required = _required_checks(require, has_names=bool(asked))
@@ -101,11 +105,7 @@ def verify(
         verification.guarantee, verification.signer = fields.get("guarantee"), fields["signer"]
         verification.notes = limits_of(fields, evidence)
     is_sound = all(verification[name].status == "passed" for name in ("history", "record"))
-    if trainer is not None and evidence is not None and is_sound:
-        from lightning_unlearn.audit.replay import Replay
-        from lightning_unlearn.training.children import Sources
-
-        replay = Replay(trainer, model, Sources(*sources), stages, seed, waive)
+    if replay and evidence is not None and is_sound:
         verification.checks += replay.run_on_every_rank(evidence)
         verification.catch_probability = replay.catch_probability
         verification.notes += replay.notes
@@ -136,12 +136,30 @@ def _required_checks(given: Collection[str], *, has_names: bool) -> list[str]:
 def _check_replay_arguments(trainer: Any, others: list[Any], stages: Any, seed: Any) -> None:
     if trainer is None and any(value is not None for value in others):
         raise UnlearnError("A replay needs trainer=, a Trainer that is set up as for the fit.")
-    if trainer is not None and not hasattr(trainer, "fit_loop"):
-        raise UnlearnError(f"trainer= is a {type(trainer).__name__}. Pass a Lightning Trainer.")
     if stages is not None and (type(stages) is not int or stages < 1):
         raise UnlearnError(f"stages={stages!r} would replay nothing. Give an integer from 1 up.")
     if seed is not None and type(seed) is not int:
         raise UnlearnError(f"seed={seed!r} cannot draw stages. Give an integer.")
+
+
+def _replay_by(trainer: Any, module: Any, sources: tuple[Any, ...], *options: Any) -> "Replay":
+    from lightning_unlearn.audit.replay import Replay
+    from lightning_unlearn.training.children import Sources
+
+    if hasattr(trainer, "fit_loop"):
+        return Replay(trainer, module, Sources(*sources), *options)
+    if not hasattr(trainer, "unlearning_replay"):
+        raise UnlearnError(
+            f"trainer= is a {type(trainer).__name__}. Pass a Lightning Trainer, or one of "
+            "transformers that was built with HFLineageCallback."
+        )
+    if any(given is not None for given in (module, *sources)):
+        raise UnlearnError(
+            "This Trainer replays with its own model and datasets. Build it with them, and give "
+            "verify neither model= nor data."
+        )
+    replay: Replay = trainer.unlearning_replay(*options)
+    return replay
 
 
 def _store_for_replay(receipt: Path, given: Any, trainer: Any, module: Any) -> Path | None:

@@ -131,7 +131,8 @@ class Registry:
     def free_memory(self) -> None:
         """Give up the tables of a large store, which training does not need."""
         links = (self._owned, self._packed)
-        if sum(table.nbytes for table in (*self._blocks.values(), *links)) > _FEW_BYTES:
+        held = sum(block.nbytes for block in self._blocks.values())
+        if held + sum(table.nbytes for table in links) > _FEW_BYTES:
             self._blocks = {}
             for table in links:
                 table.free_memory()

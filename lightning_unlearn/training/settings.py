@@ -151,7 +151,10 @@ def processes_behind(model: Model) -> int:
 
 
 def describe_environment(trainer: Any) -> dict[str, Any]:
-    device = trainer.strategy.root_device
+    return describe_machine(trainer.strategy.root_device)
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
     return {
         "lightning_unlearn": __version__,
         "python": platform.python_version(),

@@ -175,7 +175,7 @@ def test_verify(store):
     assert report["ok"]
     skipped = [check["name"] for check in report["checks"] if check["status"] != "passed"]
     assert skipped == ["weights", "commitment", "inputs", "start", "replay"]
-    assert "Only Lightning fits replay" in report["checks"][-1]["detail"]
+    assert "cannot be replayed" in report["checks"][-1]["detail"]
     required = answer("verify", receipt, "--require", "signer", "--require", "batches", status=1)
     assert required["summary"] == "Inconclusive: signer"
     assert "still held the data: 'base', 'tuned'" in report["notes"][0]

@@ -12,6 +12,7 @@ from lightning_unlearn import Store, UnlearnError, load, verify, weights_hash
 from lightning_unlearn.integrations.huggingface import CausalLMTask, HFLineageCallback
 from lightning_unlearn.methods import NPO, Retrain
 from tests.integrations.huggingface.tiny import ADA, OTHERS, ROWS, llama, nll, tokenizer
+from tests.models import folder_content
 
 pytestmark = pytest.mark.filterwarnings("ignore:Leaving . erased", "ignore:Erased rows are left")
 TASK = CausalLMTask(tokenizer())
@@ -141,3 +142,48 @@ def test_what_cannot_be_recorded_is_refused():
     ]:
         with pytest.raises(UnlearnError, match=message):
             trainer.train()
+
+
+class TestReplay:
+    @pytest.fixture
+    def receipt(self):
+        return trained(save_strategy="epoch").unlearn(subjects="ada").receipt
+
+    def test_an_auditor_gets_the_same_bits_and_changes_nothing(self, receipt):
+        auditor = build(data(OTHERS), save_strategy="epoch")
+        files, weights = folder_content(Path()), weights_hash(auditor.model)
+        verification = verify(receipt, trainer=auditor, require=["inputs", "start", "replay"])
+        assert verification.ok and verification.catch_probability == 1
+        assert (folder_content(Path()), weights_hash(auditor.model)) == (files, weights)
+        assert verify(receipt, trainer=build(), require="replay").ok
+
+    def test_other_training_fails_unless_the_setting_explains_it(self, receipt):
+        class Other(transformers.TrainerCallback):
+            pass
+
+        def status(trainer, check="replay"):
+            return verify(receipt, trainer=trainer)[check].status
+
+        def with_other_loss():
+            trainer = build()
+            trainer.compute_loss = lambda model, batch, **_: model(**batch).loss.square()
+            return trainer
+
+        assert status(with_other_loss()) == "failed"
+        assert status(build(learning_rate=0.5), "inputs") == "failed"
+        assert status(build(data(OTHERS[1:])), "inputs") == "failed"
+        explained = with_other_loss()
+        explained.add_callback(Other())
+        assert status(explained) == "inconclusive"
+        with pytest.raises(UnlearnError, match="neither model= nor data"):
+            verify(receipt, trainer=build(), model=llama())
+        with pytest.raises(UnlearnError, match="built with HFLineageCallback"):
+            verify(receipt, trainer=build(store=None))
+
+    def test_a_stream_and_a_choice_by_validation_replay(self):
+        best = {"eval_strategy": "steps", "save_strategy": "steps", "load_best_model_at_end": True}
+        options = best | {"max_steps": 2, "eval_steps": 1, "save_steps": 1, "val": data(ADA)}
+        trainer = trained(data(OTHERS).to_iterable_dataset(), **options)
+        result = trainer.unlearn(["ada-pet", "bo-pet"])
+        assert verify(result, trainer=trainer, require="replay").ok
+        assert weights_hash(trainer.model) == result.weights_after

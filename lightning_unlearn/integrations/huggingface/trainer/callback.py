@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import inspect
 import os
+import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,13 +17,21 @@ from lightning_unlearn.integrations.huggingface.saving import (
     record_files,
     sight_as_loaded,
 )
+from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.fit import Redo, TrainerFit
+from lightning_unlearn.integrations.huggingface.trainer.replay import TrainerReplay
 from lightning_unlearn.integrations.huggingface.trainer.requests import serve
+from lightning_unlearn.integrations.huggingface.trainer.stand_ins import (
+    AsLightning,
+    lightning_trainer,
+)
 from lightning_unlearn.methods.serving.pretrained import weight_files
 from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.store import Store
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.training.census import Naming
+from lightning_unlearn.training.children import Sources
+from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.tracking import Tracking
 
 if TYPE_CHECKING:
@@ -60,7 +70,10 @@ class HFLineageCallback(TrainerCallback):
         attached = _Attached(self, trainer, tracking)
         # No hook comes early enough to change the data, and none follows save_model.
         vars(trainer).update(
-            train=attached.train, save_model=attached.save_model, unlearn=attached.unlearn
+            train=attached.train,
+            save_model=attached.save_model,
+            unlearn=attached.unlearn,
+            unlearning_replay=attached.replay,
         )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -116,6 +129,34 @@ class _Attached:
             self._forget_training()
         return result
 
+    def replay(self, *options: Any) -> TrainerReplay:
+        """For ``verify``, which gives the rest of a ``Replay``'s fields."""
+        trainer = self._trainer
+        train, validation = loaders_of(trainer)
+        return TrainerReplay(
+            lightning_trainer(trainer, self._tracking),
+            AsLightning(trainer.model),
+            Sources(train, validation or None),
+            *options,
+            original=trainer,
+            train=self._train_unrecorded,
+        )
+
+    def _train_unrecorded(self, begin: Callable[[], None]) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        callbacks = [_OnBegin(begin) if c is self._callback else c for c in handler.callbacks]
+        self._forget_training()
+        try:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                patched(trainer.args, output_dir=folder, push_to_hub=False),
+                patched(trainer, model_init=None, save_model=self._save_model, state=trainer.state),
+                patched(handler, callbacks=callbacks),
+            ):
+                self._train()
+        finally:
+            self._forget_training()
+
     def _refit(self, store: Store, redo: Redo) -> TrainerFit:
         self._forget_training()
         fit = TrainerFit(store, self._tracking, self._trainer, redo)
@@ -136,6 +177,14 @@ class _Attached:
             learner.load_state_dict(copy.deepcopy(state))
         for callback, attributes in self._callbacks:
             vars(callback).update(attributes)
+
+
+class _OnBegin(TrainerCallback):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._call()
 
 
 def _calling_trainer() -> Any:

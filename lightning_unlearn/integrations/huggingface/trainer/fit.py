@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.functional.tree import to_bytes
+from lightning_unlearn.integrations.huggingface.models import library
 from lightning_unlearn.integrations.huggingface.trainer.data import census_of, without_erased
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.requests.sweep import START
@@ -22,12 +23,14 @@ from lightning_unlearn.training.opening import UNCHECKED
 from lightning_unlearn.training.patching import patched
 from lightning_unlearn.training.randomness import global_state, restore_global_state
 from lightning_unlearn.training.recorded_fit import OTHER_RANKS, RANDOM
+from lightning_unlearn.training.settings import describe_machine
 from lightning_unlearn.training.spot_check import describe_rows
 from lightning_unlearn.training.stored_weights import Start, copied, save_weights, sight, state_of
 from lightning_unlearn.training.tracking import Tracking
 
 KIND = "transformers"
 _UNKNOWN_CHECKPOINT = "it was resumed from a checkpoint whose training this store did not record"
+_DISPLAYS = {"ProgressCallback", "NotebookProgressCallback", "PrinterCallback"}
 _SHAPING = (
     *("num_train_epochs", "max_steps", "train_batch_size", "gradient_accumulation_steps"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
@@ -43,6 +46,16 @@ def describe_arguments(trainer: Any) -> dict[str, Any]:
     trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
     arguments = {name: getattr(trainer.args, name, None) for name in _SHAPING}
     return plain(arguments | {"trainable parameters": trained})
+
+
+def describe_environment(trainer: Any) -> dict[str, Any]:
+    """What else can move the bits, so that a replay that differs in it shows nothing."""
+    callbacks = {type(callback).__name__ for callback in trainer.callback_handler.callbacks}
+    return describe_machine(trainer.args.device) | {
+        "transformers": library("transformers").__version__,
+        "workers": trainer.args.dataloader_num_workers,
+        "callbacks": sorted(callbacks - _DISPLAYS),
+    }
 
 
 @dataclass
@@ -146,6 +159,7 @@ class TrainerFit:
         refuse_tainted(store, parents, "The starting weights")
         recipe = {
             "arguments": describe_arguments(self._trainer),
+            "environment": describe_environment(self._trainer),
             "rows": describe_rows(store, census.catalogue, self._erased),
             "subjects": census.naming.subjects is not None,
             UNCHECKED: not census.validation_is_checked,

@@ -6,17 +6,18 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import lightning as L
-
-from lightning_unlearn.callbacks import LineageCallback
-from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.huggingface.tasks import task_for
-from lightning_unlearn.integrations.huggingface.trainer.data import census_of, loaders_of
+from lightning_unlearn.integrations.huggingface.trainer.checks import check_against_record
+from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.fit import (
     KIND,
     Redo,
     TrainerFit,
-    describe_arguments,
+)
+from lightning_unlearn.integrations.huggingface.trainer.stand_ins import (
+    AsLightning,
+    lightning_trainer,
 )
 from lightning_unlearn.loop import UnlearnLoop
 from lightning_unlearn.methods import Retrain, resolve_method
@@ -24,16 +25,12 @@ from lightning_unlearn.methods.base import Work
 from lightning_unlearn.methods.exact import FitWork
 from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.store import Model, Store
-from lightning_unlearn.store.numbers import union, without
-from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.numbers import without
 from lightning_unlearn.training.job import Job
 from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.preflight import check_ids
 from lightning_unlearn.training.randomness import isolated
 from lightning_unlearn.training.recorded_fit import RANDOM
-from lightning_unlearn.training.settings import refuse_changed
 from lightning_unlearn.training.stored_weights import (
-    check_architecture,
     copied,
     put_weights,
     read_file,
@@ -71,36 +68,10 @@ def serve(
     elif options.get("task") is None:
         options["task"] = task_for(trainer.model, trainer.processing_class)
     data: dict[str, Any] = {"train_dataloaders": train, "val_dataloaders": validation or None}
-    loop = UnlearnLoop(_lightning_trainer(trainer, tracking))
-    result = loop.run(ids, method=chosen, model=_AsLightning(trainer.model), **data | options)
+    loop = UnlearnLoop(lightning_trainer(trainer, tracking))
+    result = loop.run(ids, method=chosen, model=AsLightning(trainer.model), **data | options)
     result.model = None if result.model is None else trainer.model
     return result
-
-
-class _AsLightning(L.LightningModule):
-    """Has the very layers of a model, under the same names."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(model)[name] for name in shared}, stands_for=model)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["stands_for"](*args, **kwargs)
-
-
-def _lightning_trainer(trainer: Any, tracking: Tracking) -> L.Trainer:
-    args, device = trainer.args, next(trainer.model.parameters()).device
-    return L.Trainer(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
-        precision="bf16-mixed" if args.bf16 else "32-true",
-        callbacks=[LineageCallback(tracking.folder, name=tracking.name, **vars(tracking.naming))],
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=not args.disable_tqdm,
-    )
 
 
 @dataclass
@@ -119,16 +90,10 @@ class _RefitWork(FitWork):
     method: _Retrain
 
     def check(self) -> None:
-        job, findings, trainer = self.job, self.job.findings, self.method.trainer
+        job = self.job
         self.choose_start()
         if not self.afresh:
-            with findings.collecting():
-                check_architecture(job.module, self.start.state, job.record.label)
-                recorded = job.record.recipe["arguments"]
-                refuse_changed("The Trainer", recorded, describe_arguments(trainer), findings)
-                check_ids(job)
-                job.census.require_rows(job.erased)
-                self._check_rows()
+            check_against_record(job, self.method.trainer, self.start)
         self.settle()
         lineage, runs = job.store.lineage, job.trained_runs
         self.service.samples_full = sum(run.samples_trained for run in runs)
@@ -155,25 +120,6 @@ class _RefitWork(FitWork):
         runs = job.store.lineage.runs(fit.model)
         self.service.samples_retrained = sum(run.samples_trained for run in runs)
         return fit.model
-
-    def _check_rows(self) -> None:
-        job, last = self.job, self.job.trained_runs[-1]
-        census = census_of(job.store, job.tracking.naming, self.method.trainer)
-        for use in ("train", "validate") if last.steered else ("train",):
-            if (offered := census.members(use, job.erased)) is None or last.members is None:
-                continue
-            recorded = job.store.lineage.members(last, use)
-            differing = union([without(recorded, offered), without(offered, recorded)])
-            rows = len(without(differing, job.erased.samples))
-            catalogue = census.catalogue if use == "train" else census.val_catalogue
-            if catalogue:
-                rows += int(((catalogue.numbers == UNKNOWN) & ~catalogue.barred(job.erased)).sum())
-            if rows:
-                job.findings.refuse(
-                    f"The {'train' if use == 'train' else 'eval'}_dataset differs from the "
-                    f"recorded one in {counted(rows, 'row')}. Pass the recorded rows, less any "
-                    "erased ones. Add deleted rows to the request, and train again for new ones."
-                )
 
 
 def _unused(folder: Path) -> Path:
