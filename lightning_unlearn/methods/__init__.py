@@ -5,9 +5,10 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.methods.approximate import LossMethod
 from lightning_unlearn.methods.base import Method
+from lightning_unlearn.methods.distillation import Distillation
 from lightning_unlearn.methods.dpo import DPO
 from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.goals import Suppress
+from lightning_unlearn.methods.driver.goals import MatchBase, Suppress
 from lightning_unlearn.methods.finetune import FineTune
 from lightning_unlearn.methods.grad_diff import GradDiff
 from lightning_unlearn.methods.gradient_ascent import GradientAscent
@@ -32,11 +33,13 @@ __all__ = [
     "SISA",
     "SSD",
     "Context",
+    "Distillation",
     "FineTune",
     "GradDiff",
     "GradientAscent",
     "InfluenceUpdate",
     "LossMethod",
+    "MatchBase",
     "Method",
     "NegGradPlus",
     "OrthoGrad",
@@ -64,6 +67,7 @@ _BY_NAME: dict[str, type[Method]] = {
         SimNPO,
         DPO,
         RMU,
+        Distillation,
     )
 }
 

@@ -15,9 +15,13 @@ from lightning_unlearn.functional.batches import count_rows
 from lightning_unlearn.functional.gradients import trainable
 from lightning_unlearn.methods.base import Method, Work
 from lightning_unlearn.methods.driver.adam import Adam
-from lightning_unlearn.methods.driver.adapters import adaptable_layers, merged_adapters
+from lightning_unlearn.methods.driver.adapters import (
+    adaptable_layers,
+    merged_adapters,
+    require_only_adapters,
+)
 from lightning_unlearn.methods.driver.context import Context, Outcome
-from lightning_unlearn.methods.driver.goals import Goal, MatchUnseen, resolve_goal
+from lightning_unlearn.methods.driver.goals import Goal, MatchBase, MatchUnseen, resolve_goal
 from lightning_unlearn.methods.driver.monitor import Check, Monitor, require_finite
 from lightning_unlearn.methods.driver.scoring import Scorer
 from lightning_unlearn.methods.driver.search import Descent, Direction
@@ -32,8 +36,9 @@ class GuidedMethod(Method, ABC):
     """Changes the weights until a goal is met, or leaves them as they were.
 
     Attributes:
-        goal: ``"match_unseen"``, ``"suppress"``, a function of ``(model, metrics)`` that says when
-            to stop, or ``None`` to apply the method once in full, with no claim about its effect.
+        goal: ``"match_unseen"``, ``"match_base"``, ``"suppress"``, a function of
+            ``(model, metrics)`` that says when to stop, or ``None`` to apply the method once in
+            full, with no claim about its effect.
         max_utility_drop: How much held-out accuracy may be lost; for a task without accuracy, the
             share of the way from its loss to that of a model that knows nothing. ``None``: any.
         batch_size: By default, that of the loaders.
@@ -55,6 +60,10 @@ class GuidedMethod(Method, ABC):
         self.expect("max_utility_drop", 0, optional=True)
         self.expect("batch_size", 1, whole=True, optional=True)
         self.expect("seed", 0, 2**63, whole=True)
+
+    @property
+    def trusts_base(self) -> bool:
+        return isinstance(resolve_goal(self.goal), MatchBase)
 
     def prepare(self, job: Job) -> Work:
         untracked = job.model is None or job.model.kind == UNTRACKED
@@ -85,6 +94,8 @@ class GuidedMethod(Method, ABC):
                 "goal='match_unseen' compares the forget set with held-out data, and there is "
                 "none. Pass val_dataloaders=, or choose goal='suppress' or a function."
             )
+        if self.trusts_base:
+            require_only_adapters(context.model, "goal='match_base'")
         if self.needs_retain:
             next(context.retain.read(1))
         with torch.no_grad():

@@ -1,16 +1,20 @@
-"""Unlearning through LoRA adapters that are merged afterwards."""
+"""PEFT adapters: attaching some that are merged afterwards, and switching a model's own off."""
 
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, require, some
 from lightning_unlearn.training.patching import patched
+
+BASE_LAYER = "base_layer."
+"""In the name of each weight that an adapter wraps."""
 
 
 def adaptable_layers(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
@@ -68,6 +72,45 @@ def merged_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) 
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for name, layer in layers.items():
             model.set_submodule(name, layer)
+
+
+def require_only_adapters(model: nn.Module, asker: str) -> None:
+    """Raise unless switching the adapters off leaves no weight that training could change."""
+    adapted = {p for part in _switches(model) for p in part.parameters()}
+    others = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and (parameter not in adapted or BASE_LAYER in name)
+    ]
+    if others or not adapted:
+        cause = f"trains {some(others)} besides" if adapted else "has no such adapter"
+        raise UnlearnError(
+            f"{asker} takes the model with its PEFT adapter switched off for one that never saw "
+            f"the data, and this {type(model).__name__} {cause}. Use a method such as 'npo', with "
+            "goal='match_unseen' or 'suppress'."
+        )
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    switches = [part for part in _switches(model) if not part.disable_adapters]
+    flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    try:
+        for part in switches:
+            part.enable_adapters(False)
+        yield
+    finally:
+        for part in switches:
+            part.enable_adapters(True)
+        # PEFT makes every active adapter trainable again, even one that the user froze.
+        for parameter, flag in flags.items():
+            parameter.requires_grad = flag
+
+
+def _switches(model: nn.Module) -> list[Any]:
+    peft = require("peft", extra="hf", purpose="Switching an adapter off")
+    kinds = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper)
+    return [part for part in model.modules() if isinstance(part, kinds)]
 
 
 def _is_adaptable(module: nn.Module) -> bool:

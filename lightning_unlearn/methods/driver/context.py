@@ -14,6 +14,7 @@ from lightning_unlearn.evaluation.batches import prepared
 from lightning_unlearn.evaluation.isolation import own_randomness
 from lightning_unlearn.functional.batches import copied_batch, count_rows
 from lightning_unlearn.functional.gradients import Vector, evaluating, gradient, trainable
+from lightning_unlearn.methods.driver.adapters import adapters_off
 from lightning_unlearn.methods.driver.overlap import Erasures, digests_in, leave_out, refuse_overlap
 from lightning_unlearn.methods.driver.sets import SampleSet
 from lightning_unlearn.training.patching import do_nothing
@@ -154,6 +155,12 @@ class Context:
             }
             with self.wearing(added):
                 yield
+
+    @contextmanager
+    def base(self) -> Iterator[None]:
+        """The model with its PEFT adapters switched off, and no gradients."""
+        with torch.no_grad(), adapters_off(self.model):
+            yield
 
     @contextmanager
     def wearing(self, values: Mapping[Any, Tensor | None]) -> Iterator[None]:

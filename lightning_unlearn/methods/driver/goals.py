@@ -41,11 +41,13 @@ class Start:
 
     Attributes:
         unseen: Scores each held-out sample.
+        base: Scores each forget sample with the adapters switched off.
         blank_loss: The loss of a model that knows nothing.
     """
 
     forget: Scores
     unseen: Callable[[], Scores]
+    base: Callable[[], Scores]
     blank_loss: Callable[[], float]
 
 
@@ -66,6 +68,35 @@ class MatchUnseen:
             return _match_accuracy(start)
         targets, ceiling = _matching_losses(start.forget, start.unseen())
         return _reach_losses(start.forget.loss, targets, 0.1, ceiling)
+
+
+@dataclass(frozen=True)
+class MatchBase:
+    """The forget set is nearly as new to the model as to the base under its adapter.
+
+    It needs no held-out data, and is only for samples that the base never saw.
+
+    Attributes:
+        share: Nine samples in ten must reach this share of their loss under the base. Fine-tuning
+            on the retained samples alone would lower that loss too.
+    """
+
+    share: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.share, Real) and 0 < self.share <= 1):
+            raise UnlearnError(f"share={self.share!r} is no share. Pass more than 0, at most 1.")
+
+    def judge(self, start: Start) -> Judge:
+        losses, base = start.forget.loss, start.base().loss
+        # With a base that knows the samples, the goal would be met without any forgetting.
+        if not float((losses < self.share * base).double().mean()) > 0.5:
+            raise UnlearnError(
+                f"goal='match_base' cannot tell what the adapter learned: the samples' median loss "
+                f"is {float(losses.median()):.3g} with it and {float(base.median()):.3g} without, "
+                "so the base may know them. Use goal='match_unseen', or an exact method."
+            )
+        return _reach_losses(losses, self.share * base, 0.1, float(base.quantile(0.9)))
 
 
 @dataclass(frozen=True)
@@ -108,18 +139,20 @@ class Suppress:
 
 
 GoalFunction = Callable[[Any, dict[str, float]], bool]
-Goal = str | MatchUnseen | Suppress | GoalFunction | None
+SampleGoal = MatchUnseen | MatchBase | Suppress
+"""The goals that judge each sample."""
+Goal = str | SampleGoal | GoalFunction | None
 
 
-def resolve_goal(goal: Goal) -> MatchUnseen | Suppress | GoalFunction | None:
-    named = {"match_unseen": MatchUnseen(), "suppress": Suppress()}
-    if goal is None or callable(goal) or isinstance(goal, MatchUnseen | Suppress):
+def resolve_goal(goal: Goal) -> SampleGoal | GoalFunction | None:
+    named = {"match_unseen": MatchUnseen(), "match_base": MatchBase(), "suppress": Suppress()}
+    if goal is None or callable(goal) or isinstance(goal, SampleGoal):
         return goal
     if isinstance(goal, str) and goal in named:
         return named[goal]  # type: ignore[return-value]
     raise UnlearnError(
-        f"goal={goal!r} is unknown. Use 'match_unseen', 'suppress', a function of (model, metrics) "
-        "that says when to stop, or None."
+        f"goal={goal!r} is unknown. Use 'match_unseen', 'match_base', 'suppress', a function of "
+        "(model, metrics) that says when to stop, or None."
     )
 
 

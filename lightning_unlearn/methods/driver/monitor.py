@@ -15,6 +15,7 @@ from lightning_unlearn.methods.driver.goals import (
     FEW,
     Goal,
     MatchUnseen,
+    SampleGoal,
     Standing,
     Start,
     Suppress,
@@ -75,9 +76,10 @@ class Monitor:
             )
         self._spare_erased_classes(forget, watched)
         self._before = None if watched is None else watched[self._guarded]
-        if isinstance(self.goal, MatchUnseen | Suppress):
+        if isinstance(self.goal, SampleGoal):
             unseen = partial(self._by_sample, watched)
-            self._judge = self.goal.judge(Start(forget, unseen, lambda: self.blank_loss))
+            start = Start(forget, unseen, self._score_by_base, lambda: self.blank_loss)
+            self._judge = self.goal.judge(start)
         self.first = self._check(forget, watched, step=0)
         self.cost = len(forget) + (len(watched) if watched else 0)
 
@@ -93,7 +95,7 @@ class Monitor:
     @property
     def can_glance(self) -> bool:
         """Whether the forget set is so small that scoring it costs less than a step."""
-        by_sample = isinstance(self.goal, MatchUnseen | Suppress)
+        by_sample = isinstance(self.goal, SampleGoal)
         return by_sample and len(self.forget) == 1 and not self.scorer.is_slow
 
     def glance(self) -> Standing:
@@ -142,8 +144,15 @@ class Monitor:
             return self.scorer.score(self._watched)
         return watched
 
+    def _score_by_base(self) -> Scores:
+        self._context.outcome.notes.append(
+            "The goal took the base under the adapter for a model that never saw the samples."
+        )
+        with self._context.base():
+            return self.scorer.score(self.forget)
+
     def _score_forget(self) -> Scores:
-        by_sample = isinstance(self.goal, MatchUnseen | Suppress)
+        by_sample = isinstance(self.goal, SampleGoal)
         return (self.scorer.score if by_sample else self.scorer.roughly)(self.forget)
 
     def _check(self, forget: Scores, watched: Scores | None, step: int) -> Check:
@@ -152,7 +161,7 @@ class Monitor:
         metrics = forget.metrics("forget") | (guarded.metrics(self._name) if guarded else {})
         if not all(map(math.isfinite, metrics.values())):
             return Check(Standing(math.inf), metrics, "the loss was no longer finite")
-        if isinstance(self.goal, MatchUnseen | Suppress):
+        if isinstance(self.goal, SampleGoal):
             standing = self._judge(forget, watched)
         else:
             reached = self.goal and self.goal(self._context.model, {"step": step, **metrics})

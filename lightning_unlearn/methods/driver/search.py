@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_unlearn.functional.gradients import Vector, length, widened
 from lightning_unlearn.methods.driver.context import Context, Leg
-from lightning_unlearn.methods.driver.goals import MatchUnseen, Standing, Suppress
+from lightning_unlearn.methods.driver.goals import SampleGoal, Standing
 from lightning_unlearn.methods.driver.monitor import Check, Monitor
 
 Direction = Callable[[Any, Any], Vector]
@@ -90,8 +90,9 @@ def widen(
 class Descent:
     """Steps against a direction, and checks every few steps.
 
-    A trial of the first step sets the size. It then grows while the goal comes nearer too slowly.
-    After a check that finds harm, the weights go back to the last good ones and the size is halved.
+    A trial of the first step sets the size. It then grows while the goal comes nearer too slowly,
+    and shrinks when the goal recedes. After a check that finds harm, the weights go back to the
+    last good ones and the size is halved.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class Descent:
         self._retain: Iterator[Any] | None = context.retain.endless() if uses_retain else None
         self._turn = 0
         self._size: float | None = None
+        self._first_size = 0.0
 
     def run(self, max_steps: int, fixed_size: float | None) -> Check:
         """Returns the check of the weights that it ends on."""
@@ -129,8 +131,8 @@ class Descent:
                 self._size = ceiling = self._size / 2
                 continue
             if self._size and not (fixed_size or check.met):
-                growth = self._growth(good, check, len(leg.sizes), max_steps)
-                self._size = min(self._size * growth, ceiling)
+                share = len(leg.sizes) / min(_PLANNED_STEPS, max_steps / 2)
+                self._size = min(self._next_size(self._size, good, check, share), ceiling)
             good, good_weights, kept = check, weights.copy(), step
         details.update(steps=kept, step_size=self._size, rollbacks=rollbacks)
         return good
@@ -186,19 +188,27 @@ class Descent:
             while size > 1e-9 * scale and not is_slight(size := size / 2):
                 pass
         weights.set(start)
+        self._first_size = size
         return size
 
-    def _growth(self, before: Check, after: Check, steps: int, max_steps: int) -> float:
-        if isinstance(self._monitor.goal, MatchUnseen | Suppress):
-            gained = before.standing.distance - after.standing.distance
-            gained /= self._monitor.first.standing.distance
-        elif self._monitor.goal is None:
-            return 1.0
+    def _next_size(self, size: float, before: Check, after: Check, share: float) -> float:
+        """``share`` is how much of the planned number of steps lies between the two checks."""
+        monitor = self._monitor
+        if monitor.goal is None:
+            return size
+        if isinstance(monitor.goal, SampleGoal):
+            whole, left = monitor.first.standing.distance, before.standing.distance
+            gained = left - after.standing.distance
         else:
+            whole = left = monitor.knowledge
             gained = after.metrics["forget_loss"] - before.metrics["forget_loss"]
-            gained /= self._monitor.knowledge
-        pace = gained / steps * min(_PLANNED_STEPS, max_steps / 2)
-        return 1.5 if pace < 0.5 else 0.7 if pace > 2 else 1.0
+        # The last samples' losses always rise slowly, and longer steps would only end in harm.
+        homing_in = not monitor.has_classes and left < 0.9 * whole
+        if homing_in and gained < 0:
+            return max(0.7 * size, min(size, self._first_size))
+        if gained / (left if homing_in else whole) < 0.5 * share:
+            return 1.5 * size
+        return 0.7 * size if gained / whole > 2 * share else size
 
     def _shortened(self, good_weights: Vector, check: Check, step: int) -> tuple[float, Check]:
         """The last steps went past the goal, so keep only a share of them."""

@@ -10,10 +10,13 @@ from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, require, some
 from lightning_unlearn.functional.gradients import evaluating
+from lightning_unlearn.methods.driver.adapters import BASE_LAYER
 from lightning_unlearn.methods.driver.context import Context
 from lightning_unlearn.requests import Service
+from lightning_unlearn.requests.sweep import WEIGHTS
 from lightning_unlearn.store import Leftover
 from lightning_unlearn.training.job import Job
+from lightning_unlearn.training.stored_weights import read_file
 
 _RESULT_OF_ADAPTER = ("lora_B", "lora_embedding_B")
 _ROUNDING = 0.1
@@ -57,7 +60,7 @@ def source_files(job: Job, service: Service) -> list[Leftover]:
 
 
 def check_adapters(job: Job, *, adds_lora: bool) -> None:
-    kinds = _adapter_kinds(job.module) if base_may_hold(job) else set()
+    kinds = _kinds_to_merge(job)
     if kinds or adds_lora:
         refuse_quantised(job.module, "Use an exact method")
     if kinds - {"LORA"}:
@@ -68,13 +71,23 @@ def check_adapters(job: Job, *, adds_lora: bool) -> None:
         )
 
 
+def require_clean_base(job: Job) -> None:
+    """Raise if the lineage shows that the data got past the adapter."""
+    if job.model and (len(job.store.lineage.inherited(job.model, job.own)) or _base_changed(job)):
+        raise UnlearnError(
+            f"goal='match_base' needs a base that never saw the samples, and that of "
+            f"{job.record.label!r} came from a model that did, or has changed since its fit began. "
+            "Use goal='match_unseen', or an exact method."
+        )
+
+
 def merge_adapters(job: Job, context: Context) -> None:
     """Move the model's own LoRA adapter into a base that may hold the data, and empty it.
 
     An adapter that alone was trained on the data stays: switching it off shows a clean base.
     """
     outcome = context.outcome
-    if not (outcome.met and _adapter_kinds(job.module) and base_may_hold(job)):
+    if not (outcome.met and _kinds_to_merge(job)):
         return
     peft = require("peft", extra="hf", purpose="Merging an adapter")
     batches = list(context.forget)
@@ -120,6 +133,21 @@ def refuse_quantised(model: nn.Module, otherwise: str) -> None:
                 f"{type(part).__name__} is quantised, so an adapter cannot be merged into it "
                 f"without being rounded away. {otherwise}, or load the model unquantised."
             )
+
+
+def _kinds_to_merge(job: Job) -> set[str]:
+    kinds = _adapter_kinds(job.module)
+    return kinds if kinds and (base_may_hold(job) or _base_changed(job)) else set()
+
+
+def _base_changed(job: Job) -> bool:
+    """Whether an earlier merge, or training, reached the layers under the adapter."""
+    if job.model is None or "start" not in job.model.recipe:
+        return False
+    # These files hold only what differs from the start.
+    roles = [role for role in job.model.files if role.startswith(WEIGHTS)]
+    changed = (name for role in roles for name in read_file(job.store, job.model, role))
+    return any(BASE_LAYER in name for name in changed)
 
 
 def _parts(module: Any) -> list[nn.Module]:

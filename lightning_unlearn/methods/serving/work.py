@@ -13,7 +13,11 @@ from lightning_unlearn.functional.weights import State
 from lightning_unlearn.methods.base import Work
 from lightning_unlearn.methods.driver.context import Context, Outcome
 from lightning_unlearn.methods.serving.contents import RequestedRows
-from lightning_unlearn.methods.serving.pretrained import check_adapters, merge_adapters
+from lightning_unlearn.methods.serving.pretrained import (
+    check_adapters,
+    merge_adapters,
+    require_clean_base,
+)
 from lightning_unlearn.methods.serving.reporting import reporting, summarise
 from lightning_unlearn.methods.serving.selection import Share
 from lightning_unlearn.requests import LifeCycle
@@ -67,6 +71,8 @@ class ApproximateWork(Work):
         job, service = self.job, self.service
         with job.findings.collecting():
             check_adapters(job, adds_lora=bool(getattr(self.method, "lora_rank", None)))
+            if self.method.trusts_base:
+                require_clean_base(job)
             for share, context in self._contexts:
                 with self._in_place(share), context.attempt(0, changes=()):
                     self.method.check(context)

@@ -81,6 +81,11 @@ class TokenTask(HFTask):
         tokens = self.answer_tokens(model, batch)
         return tokens.log_probs.sum(1), tokens.mask.sum(1)
 
+    def answer_logits(self, model: Any, batch: Any) -> Tensor:
+        """Those that predict the answers' tokens, one token after another."""
+        inputs, targets = self.aligned(model, batch)
+        return widened(logits_at(model, inputs, targets != IGNORED))
+
     def activations(self, model: Any, batch: Any, layer: int | None) -> tuple[Tensor, Tensor]:
         """A decoder layer's output, and the mask of the positions that predict the answer."""
         inputs, targets = self.aligned(model, batch)
