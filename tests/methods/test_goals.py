@@ -4,6 +4,7 @@ import csv
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +18,12 @@ from lightning_unlearn.methods import (
     LossMethod,
     NegGradPlus,
     OrthoGrad,
+    Suppress,
     resolve_method,
 )
+from lightning_unlearn.methods.driver.goals import Standing
+from lightning_unlearn.methods.driver.monitor import Check
+from lightning_unlearn.methods.driver.search import Descent
 from lightning_unlearn.training.tasks import ModuleTask
 from tests.methods.cases import (
     CLASS_ZERO,
@@ -68,6 +73,21 @@ def test_the_step_size_fits_any_scale_of_loss(scale, trained):
 
     assert OrthoGrad(goal="suppress").run(context(trained, CLASS_ZERO, task=Scaled())).met
     assert accuracy(trained, CLASS_ZERO) < 0.02 and accuracy(trained, kept(CLASS_ZERO)) > 0.9
+
+
+def test_steps_do_not_grow_for_the_last_losses_and_shrink_when_those_swing(trained):
+    def next_size(size, left, then, *, has_classes=False):
+        def at(distance):
+            return Check(Standing(distance), {})
+
+        monitor = SimpleNamespace(goal=Suppress(), first=at(1.0), has_classes=has_classes)
+        descent = Descent(context(trained), monitor, None, uses_retain=False)
+        descent._first_size = 1.0
+        return descent._next_size(size, at(left), at(then), share=0.1)
+
+    assert next_size(2, 1.0, 0.99) == next_size(2, 1.0, 1.01) == next_size(2, 0.1, 0.099) == 3
+    assert (next_size(2, 0.1, 0.08), next_size(2, 0.1, 0.08, has_classes=True)) == (2, 3)
+    assert (next_size(2, 0.5, 0.6), next_size(1.2, 0.5, 0.6), next_size(2, 1, 0.5)) == (1.4, 1, 1.4)
 
 
 def test_a_goal_that_is_met_at_the_start_takes_no_step(later, trained):

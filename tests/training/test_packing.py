@@ -99,8 +99,11 @@ def test_a_model_of_single_texts_does_not_hide_one_of_packed_rows():
     assert single.unlearn(9).outstanding == ["packed"]
 
 
-def test_an_id_is_forgotten_only_when_all_its_rows_are():
-    fitted, _ = fit()
+@pytest.mark.parametrize("gap", [None, "its start is unknown"])
+def test_an_id_is_forgotten_only_when_all_its_rows_are(gap):
+    fitted, store = fit()[0], Store("store")
+    with store.journal.transaction():
+        store.journal.append("model.amended", model=store.models()[0].id, gap=gap)
     method = GradientAscent(goal=None, max_steps=1, max_utility_drop=None)
     fitted.unlearn(4, method=method)
     forgotten = [(e.verdict, e.forgotten) for e in Store("store").trace([3, 4, 5])]

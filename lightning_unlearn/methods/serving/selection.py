@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from lightning_unlearn.errors import UnlearnError, counted
 from lightning_unlearn.evaluation.batches import as_batches
 from lightning_unlearn.methods.serving.rows import Chosen, RowFinder
@@ -64,7 +66,10 @@ class Selection:
         self._in_doubt = bool(self._lineage.gap(job.record))
         treated = job.store.journal.set(job.record.forgotten)
         held = self._lineage.held(job.record, job.own)
-        self.targets = without(job.own.samples, treated) if self._in_doubt else held
+        # An id in a packed row has no row of its own to read.
+        packed = job.own.samples[np.unique(job.store.registry.rows_holding(job.own.samples)[1])]
+        suspects = without(without(job.own.samples, packed), treated)
+        self.targets = union([held, suspects]) if self._in_doubt else held
 
     def shares(self) -> list[Share]:
         job = self._job
