@@ -118,7 +118,13 @@ class Lineage:
         """The erased samples that ``model`` is not yet rid of with at least that guarantee."""
         own = [self.held_by_run(run, erased) for run in self.runs(model)]
         held = union([*own, self.inherited(model, erased, guarantee)])
-        return held if guarantee == "exact" else without(held, self._journal.set(model.forgotten))
+        if guarantee == "exact" or not model.forgotten:
+            return held
+        # A packed row is treated text by text, so it is rid only of the ids that were.
+        forgotten = self._journal.set(model.forgotten)
+        return without(
+            without(held, forgotten), self._registry.rows_covered(erased.samples, forgotten)
+        )
 
     def tainted(self, model: Model, erased: Erased) -> Numbers:
         """The erased samples for which this version's weights must not be used.

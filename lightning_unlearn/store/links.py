@@ -40,6 +40,9 @@ class Links:
         offsets = np.arange(len(places)) - (np.cumsum(counts) - counts)[places]
         return pairs[starts[places] + offsets] & _TARGET_MASK, places
 
+    def sources(self) -> Numbers:
+        return as_set(self._pairs() >> _TARGET_BITS)
+
     def targets(self) -> Numbers:
         return as_set(self._pairs() & _TARGET_MASK)
 

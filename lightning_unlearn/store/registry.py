@@ -10,7 +10,7 @@ from lightning_unlearn.store.ids import TOKEN, Kind, Tokens, tokens_of, tokens_o
 from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.links import Links
 from lightning_unlearn.store.memo import remembered
-from lightning_unlearn.store.numbers import Numbers, contains
+from lightning_unlearn.store.numbers import Numbers, as_set, contains, union, within, without
 from lightning_unlearn.store.token_search import by_range, distinct, leading, places_in
 
 UNKNOWN = -1
@@ -118,7 +118,11 @@ class Registry:
         return self._owned.follow(subjects)
 
     def have_subjects(self, samples: Numbers) -> bool:
-        return bool(contains(self._owned.targets(), samples).all())
+        """A packed row has them if each of its ids has."""
+        owned = self._owned.targets()
+        packed = self._packed.sources()
+        whole = self.rows_covered(packed, within(packed, owned))
+        return bool((contains(owned, samples) | contains(whole, samples)).all())
 
     def pack(self, samples: Numbers, rows: Numbers) -> None:
         """Record that the packed row ``rows[i]``, which is a sample too, holds ``samples[i]``."""
@@ -127,6 +131,16 @@ class Registry:
     def rows_holding(self, samples: Numbers) -> tuple[Numbers, Numbers]:
         """Each packed row that holds one of ``samples``, and that one's place in ``samples``."""
         return self._packed.follow(samples)
+
+    def rows_covered(self, samples: Numbers, part: Numbers) -> Numbers:
+        """The packed rows that hold some of ``samples``, and none of them outside ``part``."""
+        every, others = (self.rows_holding(own)[0] for own in (samples, without(samples, part)))
+        return without(as_set(every), as_set(others))
+
+    def unpacked(self, numbers: Numbers, samples: Numbers) -> Numbers:
+        """``numbers``, with each packed row replaced by those of ``samples`` that it holds."""
+        rows, places = self.rows_holding(samples)
+        return union([without(numbers, as_set(rows)), samples[places[contains(numbers, rows)]]])
 
     def free_memory(self) -> None:
         """Give up the tables of a large store, which training does not need."""

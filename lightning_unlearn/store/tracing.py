@@ -74,11 +74,12 @@ class Tracer:
         rows, held = self._registry.rows_holding(samples)
         if not len(rows):
             return self._direct_findings(model, samples)
-        # A packed sample has the findings of the gravest row that holds it.
+        # A packed sample has the verdict and the place of the gravest row that holds it.
         findings = self._direct_findings(model, np.concatenate([samples, rows]))
         places = np.concatenate([np.arange(len(samples)), held])
-        order = np.lexsort((findings[:, 3], -findings[:, 0], places))
-        return findings[order[np.searchsorted(places[order], np.arange(len(samples)))]]
+        order = np.lexsort((-findings[:, 0], places))
+        gravest = findings[order[np.searchsorted(places[order], np.arange(len(samples)))]]
+        return np.column_stack([gravest[:, :3], findings[: len(samples), 3:]])
 
     def _direct_findings(self, model: Model, samples: Numbers) -> Numbers:
         lineage = self._lineage

@@ -51,7 +51,7 @@ class Catalogue:
         what = f"{prefix}ids"
         values = range(len(rows)) if ids is None else rows.values(ids, what)
         owners = () if subjects is None else rows.values(subjects, f"{prefix}subjects")
-        self._packing = Packing(values, owners, prefix) if is_packed(values) else None
+        self._packing = Packing(values, owners, prefix) if is_packed(values, what) else None
         self.ids = Ids(self._packing.names if self._packing else values, what)
         self.subjects = Subjects(owners, f"{prefix}subjects")
         # A large dataset's columns would add to the peak of hashing.

@@ -20,8 +20,13 @@ from lightning_unlearn.store.registry import Registry
 from lightning_unlearn.store.token_search import among
 
 
-def is_packed(ids: Any) -> bool:
-    # The rows of a table of ids, like tuples, are more likely keys of several parts: an error.
+def is_packed(ids: Any, what: str) -> bool:
+    if isinstance(ids, np.ndarray) and ids.ndim > 1:
+        # Its rows, like tuples, are more likely keys of several parts.
+        raise UnlearnError(
+            f"{what} is a table of shape {ids.shape}. Give one id a row; or, if each row is packed "
+            "from several samples, a list of lists, as by tolist()."
+        )
     if isinstance(ids, range) or (isinstance(ids, np.ndarray) and ids.dtype != object):
         return False
     may_list = any(issubclass(kind, list | np.ndarray | Tensor) for kind in set(map(type, ids)))

@@ -99,15 +99,45 @@ def test_a_model_of_single_texts_does_not_hide_one_of_packed_rows():
     assert single.unlearn(9).outstanding == ["packed"]
 
 
-@pytest.mark.parametrize("gap", [None, "its start is unknown"])
-def test_an_id_is_forgotten_only_when_all_its_rows_are(gap):
-    fitted, store = fit()[0], Store("store")
+ASCENT = GradientAscent(goal=None, max_steps=1, max_utility_drop=None)
+
+
+@pytest.mark.parametrize(("sisa", "gap"), [(False, None), (True, None), (False, "no record")])
+def test_an_approximate_method_treats_single_texts_and_never_their_neighbours(sisa, gap):
+    fitted, store = fit(sisa=sisa)[0], Store("store")
     with store.journal.transaction():
         store.journal.append("model.amended", model=store.models()[0].id, gap=gap)
-    method = GradientAscent(goal=None, max_steps=1, max_utility_drop=None)
-    fitted.unlearn(4, method=method)
-    forgotten = [(e.verdict, e.forgotten) for e in Store("store").trace([3, 4, 5])]
-    assert forgotten == [("trained", False), ("trained", True), ("trained", False)]
+    with pytest.raises(UnlearnError, match="lie in packed rows"):
+        fitted.unlearn(4, method=ASCENT)
+    # Every row of the text 5 is one of the text 4 or of the text 6.
+    for texts in ([4, 6], [5]):
+        assert not store.trace(5)[0].forgotten
+        result = fitted.unlearn(
+            texts, method=ASCENT, forget=loader(Rows(range(90, 90 + len(texts))))
+        )
+        assert result.weights_after != result.weights_before and not result.outstanding
+    forgotten = [(e.verdict, e.forgotten) for e in store.trace([3, 4, 5])]
+    assert forgotten == [("trained", False), ("trained", True), ("trained", True)]
+    assert [request.status for request in store.requests()] == ["done", "done"]
+
+
+def test_a_packed_parents_samples_are_found_among_a_childs_single_ones():
+    _, model = fit(name="parent")
+    child = trainer(LineageCallback("store", ids="ids"), max_epochs=1)
+    child.fit(model, loader(Rows(range(23)), batch_size=30))
+    result = child.unlearn(9, method=ASCENT)
+    assert (result.status, result.outstanding) == ("done", ["parent"])
+
+
+def test_a_later_fit_gives_subjects_to_packed_rows_that_had_none():
+    old = trainer(LineageCallback("store", name="old", ids=PACKS[:10]), max_epochs=1)
+    old.fit(seeded(), loader(Rows(range(10)), batch_size=30))
+    fit(packs=PACKS[:9])
+    assert verdicts(subjects="writer-0") == ["trained", "trained"]
+    fit(packs=[*PACKS[:9], [30, 31]], name="other")
+    assert verdicts(subjects="writer-15")[0] == "unknown"
+    fit()
+    assert verdicts(subjects="writer-15")[0] == "clean"
 
 
 def test_a_row_may_have_an_array_of_ids_or_a_bare_one():
@@ -122,6 +152,7 @@ def test_a_row_may_have_an_array_of_ids_or_a_bare_one():
     [
         ({"ids": [[1, 2], []]}, "Row 1 has an empty list in ids"),
         ({"ids": [[1, 2], [3.5]]}, "the float 3.5"),
+        ({"ids": torch.eye(2).long()}, "a table of shape"),
         ({"ids": [("a", 1), ("a", 2)]}, "a tuple"),
         ({"ids": [[1, 2, 3], [4]], "subjects": [["a", "b"], "c"]}, "Row 0 has 3 ids but 2 subj"),
     ],

@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, require, some
+from lightning_unlearn.functional.gradients import trainable
 from lightning_unlearn.training.patching import patched
 
-BASE_LAYER = "base_layer."
-"""In the name of each weight that an adapter wraps."""
+_WRAPPED = ("base_layer", "original_module")
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""LoRA's other initialisations, such as PiSSA, move a part of the base into the adapter."""
 
 
 def adaptable_layers(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
@@ -74,26 +76,39 @@ def merged_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) 
             model.set_submodule(name, layer)
 
 
+def names_in_adapters(model: nn.Module) -> set[str]:
+    """Of the tensors that have no effect once the adapters are switched off."""
+    return {
+        f"{path}.{name}"
+        for path, part in _switches(model).items()
+        for name in (*part.state_dict(), *dict(part.named_parameters()))
+        if {*name.split(".")}.isdisjoint(_WRAPPED)
+    }
+
+
 def require_only_adapters(model: nn.Module, asker: str) -> None:
-    """Raise unless switching the adapters off leaves no weight that training could change."""
-    adapted = {p for part in _switches(model) for p in part.parameters()}
-    others = [
-        name
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad and (parameter not in adapted or BASE_LAYER in name)
-    ]
-    if others or not adapted:
-        cause = f"trains {some(others)} besides" if adapted else "has no such adapter"
-        raise UnlearnError(
-            f"{asker} takes the model with its PEFT adapter switched off for one that never saw "
-            f"the data, and this {type(model).__name__} {cause}. Use a method such as 'npo', with "
-            "goal='match_unseen' or 'suppress'."
-        )
+    """Raise unless switching the adapters off gives the model from before their training."""
+    own = names_in_adapters(model)
+    configs = [c for part in model.modules() for c in vars(part).get("peft_config", {}).values()]
+    starts = [getattr(config, "init_lora_weights", True) for config in configs]
+    if not own:
+        cause = "has no such adapter"
+    elif others := [name for name in trainable(model) if name not in own]:
+        cause = f"trains {some(others)} besides"
+    elif moved := [start for start in starts if start not in _KEEP_THE_BASE]:
+        cause = f"had its base changed by init_lora_weights={moved[0]!r}"
+    else:
+        return
+    raise UnlearnError(
+        f"{asker} takes the model with its PEFT adapter switched off for one that never saw the "
+        f"data, and this {type(model).__name__} {cause}. Use a method such as 'npo', with "
+        "goal='match_unseen' or 'suppress'."
+    )
 
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    switches = [part for part in _switches(model) if not part.disable_adapters]
+    switches = [part for part in _switches(model).values() if not part.disable_adapters]
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         for part in switches:
@@ -107,10 +122,10 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad = flag
 
 
-def _switches(model: nn.Module) -> list[Any]:
+def _switches(model: nn.Module) -> dict[str, Any]:
     peft = require("peft", extra="hf", purpose="Switching an adapter off")
     kinds = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper)
-    return [part for part in model.modules() if isinstance(part, kinds)]
+    return {path: part for path, part in model.named_modules() if isinstance(part, kinds)}
 
 
 def _is_adaptable(module: nn.Module) -> bool:

@@ -146,7 +146,8 @@ class Monitor:
 
     def _score_by_base(self) -> Scores:
         self._context.outcome.notes.append(
-            "The goal took the base under the adapter for a model that never saw the samples."
+            "The goal took the base under the adapter for a model that never saw the samples. It "
+            "judges each one's mean loss, so parts of an answer may remain."
         )
         with self._context.base():
             return self.scorer.score(self.forget)

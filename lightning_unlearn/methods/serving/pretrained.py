@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, require, some
 from lightning_unlearn.functional.gradients import evaluating
-from lightning_unlearn.methods.driver.adapters import BASE_LAYER
+from lightning_unlearn.methods.driver.adapters import names_in_adapters
 from lightning_unlearn.methods.driver.context import Context
 from lightning_unlearn.requests import Service
 from lightning_unlearn.requests.sweep import WEIGHTS
@@ -72,12 +72,17 @@ def check_adapters(job: Job, *, adds_lora: bool) -> None:
 
 
 def require_clean_base(job: Job) -> None:
-    """Raise if the lineage shows that the data got past the adapter."""
-    if job.model and (len(job.store.lineage.inherited(job.model, job.own)) or _base_changed(job)):
+    """Raise if the store shows that training got past the adapter."""
+    if job.model is None or not _adapter_kinds(job.module):
+        return
+    reached = _changed_since_start(job)
+    if len(job.store.lineage.inherited(job.model, job.own)):
+        reached |= job.model.recipe.get("inherited", {}).keys()
+    if outside := sorted(reached - names_in_adapters(job.module)):
         raise UnlearnError(
-            f"goal='match_base' needs a base that never saw the samples, and that of "
-            f"{job.record.label!r} came from a model that did, or has changed since its fit began. "
-            "Use goal='match_unseen', or an exact method."
+            "goal='match_base' needs a base that never saw the samples, and training or a merge "
+            f"has reached {some(outside)} in {job.model.label!r}. Use goal='match_unseen', or an "
+            "exact method."
         )
 
 
@@ -136,18 +141,19 @@ def refuse_quantised(model: nn.Module, otherwise: str) -> None:
 
 
 def _kinds_to_merge(job: Job) -> set[str]:
-    kinds = _adapter_kinds(job.module)
-    return kinds if kinds and (base_may_hold(job) or _base_changed(job)) else set()
+    if not (kinds := _adapter_kinds(job.module)) or base_may_hold(job):
+        return kinds
+    # An earlier merge, or training, may have left the data in weights that no step now reaches.
+    frozen = {name for name, p in job.module.named_parameters() if not p.requires_grad}
+    reached = frozen & _changed_since_start(job)
+    return kinds if reached - names_in_adapters(job.module) else set()
 
 
-def _base_changed(job: Job) -> bool:
-    """Whether an earlier merge, or training, reached the layers under the adapter."""
-    if job.model is None or "start" not in job.model.recipe:
-        return False
+def _changed_since_start(job: Job) -> set[str]:
+    model = job.record
+    roles = [role for role in model.files if role.startswith(WEIGHTS) and "start" in model.recipe]
     # These files hold only what differs from the start.
-    roles = [role for role in job.model.files if role.startswith(WEIGHTS)]
-    changed = (name for role in roles for name in read_file(job.store, job.model, role))
-    return any(BASE_LAYER in name for name in changed)
+    return {name for role in roles for name in read_file(job.store, model, role)}
 
 
 def _parts(module: Any) -> list[nn.Module]:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from lightning_unlearn.errors import UnlearnError, counted
 from lightning_unlearn.evaluation.batches import as_batches
 from lightning_unlearn.methods.serving.rows import Chosen, RowFinder
@@ -58,7 +56,7 @@ class Selection:
     """For a tracked model.
 
     Attributes:
-        targets: The samples of this request that the model holds, or may.
+        targets: The samples of this request that the model holds, or may; never a packed row.
     """
 
     def __init__(self, job: Job, *, needs_retain: bool) -> None:
@@ -66,10 +64,8 @@ class Selection:
         self._in_doubt = bool(self._lineage.gap(job.record))
         treated = job.store.journal.set(job.record.forgotten)
         held = self._lineage.held(job.record, job.own)
-        # An id in a packed row has no row of its own to read.
-        packed = job.own.samples[np.unique(job.store.registry.rows_holding(job.own.samples)[1])]
-        suspects = without(without(job.own.samples, packed), treated)
-        self.targets = union([held, suspects]) if self._in_doubt else held
+        suspects = job.own.samples if self._in_doubt else held
+        self.targets = without(job.store.registry.unpacked(suspects, job.own.samples), treated)
 
     def shares(self) -> list[Share]:
         job = self._job
@@ -114,9 +110,10 @@ class Selection:
         job, lineage = self._job, self._lineage
         if self._in_doubt:
             return samples
-        seen = [within(samples, lineage.used(run)) for run in runs]
-        seen += [within(samples, lineage.held_by_run(run, job.own)) for run in runs]
-        return union([*seen, within(samples, lineage.inherited(job.record, job.own))])
+        seen = [lineage.used(run) for run in runs]
+        seen += [lineage.held_by_run(run, job.own) for run in runs]
+        everything = union([*seen, lineage.inherited(job.record, job.own)])
+        return within(samples, job.store.registry.unpacked(everything, samples))
 
     def _share(
         self, shard: int | None, runs: list[Run], own: Numbers, given: Chosen | None
@@ -162,12 +159,17 @@ class Selection:
         assert self._census is not None
         loaders = [self._train_loader(), *self._census.val]
         found = self._finder.collect(loaders, samples)
-        missing = len(without(samples, found.samples))
-        if missing or not len(samples):
+        missing = without(samples, found.samples)
+        if len(self._job.store.registry.rows_holding(missing)[0]):
             raise UnlearnError(
-                f"{missing or 'All'} of the rows to forget are not in the data: they are already "
-                "deleted, or were never recorded here. An approximate method must read them. Pass "
-                "them as forget=, or use an exact method, which needs only their ids."
+                "The samples to forget lie in packed rows, whose loss would rise with any text in "
+                "them. Pass the samples as forget=, one a row, or use an exact method."
+            )
+        if len(missing) or not len(samples):
+            raise UnlearnError(
+                f"{len(missing) or 'All'} of the rows to forget are not in the data: they are "
+                "already deleted, or were never recorded here. An approximate method must read "
+                "them. Pass them as forget=, or use an exact method, which needs only their ids."
             )
         return found.loader
 

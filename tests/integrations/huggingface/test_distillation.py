@@ -105,18 +105,33 @@ def test_a_base_that_the_data_reached_is_refused_and_a_later_result_is_merged_to
     recording(name="parent").fit(parent, parent.loader(ADA))
     child, fitted = HFModule(parent.model, tokenizer(), lora=2, lr=0.02), recording()
     fitted.fit(child, child.loader(ROWS))
-    with pytest.raises(UnlearnError, match="came from a model that did"):
+    with pytest.raises(UnlearnError, match="has reached"):
         fitted.unlearn(subjects="ada", method="distillation")
     assert Store("store").requests() == []
 
     # This merges the adapter, and with it all that the adapter learned of bo.
     fitted.unlearn(subjects="ada", method=NPO(goal=None, max_steps=1))
-    with pytest.raises(UnlearnError, match="changed since its fit began"):
+    with pytest.raises(UnlearnError, match="has reached"):
         fitted.unlearn(subjects="bo", method="distillation")
     before = nll(child.model.eval(), task, OTHERS[:3]).mean()
     fitted.unlearn(subjects="bo", method=NPO(alpha=0, goal=None, max_steps=2))
     with child.model.disable_adapter():
         assert nll(child.model.eval(), task, OTHERS[:3]).mean() > before
+
+
+def test_a_head_that_was_trained_taints_the_base_and_a_second_fit_of_the_adapter_does_not(task):
+    data = {"subjects": "ada", "train_dataloaders": task.loader(ROWS, 18)}
+    with_head = module(lora=2)
+    with_head.model.get_output_embeddings().requires_grad_(True)
+    recording("head").fit(with_head, data["train_dataloaders"])
+    with pytest.raises(UnlearnError, match=r"has reached '\S*lm_head.weight'"):
+        recording("head").unlearn(method="distillation", model=module(lora=2), **data)
+
+    twice = module(lora=8)
+    for _ in range(2):
+        recording(epochs=15).fit(twice, data["train_dataloaders"])
+    method = Distillation(max_utility_drop=None)
+    assert recording().unlearn(method=method, model=twice, **data).status == "done"
 
 
 def test_a_model_that_trains_more_than_an_adapter_is_refused(task):
@@ -127,6 +142,7 @@ def test_a_model_that_trains_more_than_an_adapter_is_refused(task):
         (llama(), NPO(goal="match_base"), "goal='match_base' takes .* has no such adapter"),
         (with_head, Distillation(), r"trains '\S*lm_head.weight' besides"),
         (adapted(llama(mlp_bias=True), bias="lora_only"), Distillation(), "base_layer.bias"),
+        (adapted(init_lora_weights="pissa"), Distillation(), "init_lora_weights='pissa'"),
     ]:
         with pytest.raises(UnlearnError, match=message):
             method.check(Context(model, task.loader(ADA), task.loader(OTHERS), task=task))

@@ -155,6 +155,7 @@ class TestReplay:
         verification = verify(receipt, trainer=auditor, require=["inputs", "start", "replay"])
         assert verification.ok and verification.catch_probability == 1
         assert (folder_content(Path()), weights_hash(auditor.model)) == (files, weights)
+        assert not auditor.model.training
         assert verify(receipt, trainer=build(), require="replay").ok
 
     def test_other_training_fails_unless_the_setting_explains_it(self, receipt):

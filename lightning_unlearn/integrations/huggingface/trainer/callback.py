@@ -18,7 +18,7 @@ from lightning_unlearn.integrations.huggingface.saving import (
     sight_as_loaded,
 )
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
-from lightning_unlearn.integrations.huggingface.trainer.fit import Redo, TrainerFit
+from lightning_unlearn.integrations.huggingface.trainer.fit import Redo, TrainerFit, reports
 from lightning_unlearn.integrations.huggingface.trainer.replay import TrainerReplay
 from lightning_unlearn.integrations.huggingface.trainer.requests import serve
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import (
@@ -144,7 +144,9 @@ class _Attached:
 
     def _train_unrecorded(self, begin: Callable[[], None]) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        callbacks = [_OnBegin(begin) if c is self._callback else c for c in handler.callbacks]
+        kept = [callback for callback in handler.callbacks if not reports(callback)]
+        callbacks = [_OnBegin(begin) if c is self._callback else c for c in kept]
+        modes = {part: part.training for part in trainer.model.modules()}
         self._forget_training()
         try:
             with (
@@ -156,6 +158,8 @@ class _Attached:
                 self._train()
         finally:
             self._forget_training()
+            for part, mode in modes.items():
+                part.training = mode
 
     def _refit(self, store: Store, redo: Redo) -> TrainerFit:
         self._forget_training()

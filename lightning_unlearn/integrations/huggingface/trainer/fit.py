@@ -31,6 +31,7 @@ from lightning_unlearn.training.tracking import Tracking
 KIND = "transformers"
 _UNKNOWN_CHECKPOINT = "it was resumed from a checkpoint whose training this store did not record"
 _DISPLAYS = {"ProgressCallback", "NotebookProgressCallback", "PrinterCallback"}
+_INCIDENTAL = ("dataloader_num_workers", "eval_on_start", "gradient_checkpointing", "torch_compile")
 _SHAPING = (
     *("num_train_epochs", "max_steps", "train_batch_size", "gradient_accumulation_steps"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
@@ -50,12 +51,17 @@ def describe_arguments(trainer: Any) -> dict[str, Any]:
 
 def describe_environment(trainer: Any) -> dict[str, Any]:
     """What else can move the bits, so that a replay that differs in it shows nothing."""
-    callbacks = {type(callback).__name__ for callback in trainer.callback_handler.callbacks}
+    callbacks = {type(c).__name__ for c in trainer.callback_handler.callbacks if not reports(c)}
     return describe_machine(trainer.args.device) | {
         "transformers": library("transformers").__version__,
-        "workers": trainer.args.dataloader_num_workers,
+        **{name: getattr(trainer.args, name) for name in _INCIDENTAL},
         "callbacks": sorted(callbacks - _DISPLAYS),
     }
+
+
+def reports(callback: Any) -> bool:
+    """Whether it is one of the loggers that ``report_to`` adds."""
+    return type(callback).__module__.startswith("transformers.integrations")
 
 
 @dataclass
