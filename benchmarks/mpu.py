@@ -48,6 +48,7 @@ class ClientSetup(Setup):
         memory_layers: How many of the model's 30 layers the server has when its memory is measured.
     """
 
+    retain_rows: int = 6
     utility_rows: int = 6
     wrong_answers: int = 1
     max_new_tokens: int = 16

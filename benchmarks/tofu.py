@@ -1,13 +1,13 @@
 """Erasing authors from SmolLM2-135M: forget quality, utility, relearning and time of each method.
 
-Every stage is kept, so a run that ``--minutes`` cut short goes on where it stopped.
+Every stage is kept, so a run that was interrupted goes on where it stopped.
 """
 
 import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -17,26 +17,29 @@ import numpy as np
 import torch
 from tofu_setup import Setup
 from torch import nn
+from workers import add_workers_flag, run_jobs
 
 from lightning_unlearn.evaluation.isolation import on_copied_weights
 from lightning_unlearn.integrations.huggingface import memorization
-from lightning_unlearn.methods import NPO, RMU, Context, GradDiff, GradientAscent, OrthoGrad
-
-
-def half_as_surprised(model: nn.Module, metrics: dict[str, float]) -> bool:
-    """Stop when the erased answers' loss is half that of unseen authors' answers."""
-    return metrics["forget_loss"] >= metrics["held_out_loss"] / 2
-
+from lightning_unlearn.methods import (
+    NPO,
+    RMU,
+    Context,
+    Distillation,
+    GradDiff,
+    GradientAscent,
+    OrthoGrad,
+)
 
 BATCH = 4
 # Without the guard, a method that harms the model shows that harm in place of a rollback.
 SHARED: dict[str, Any] = {
-    "goal": half_as_surprised,
+    "goal": "match_base",
     "batch_size": BATCH,
-    "max_steps": 40,
+    "max_steps": 60,
     "max_utility_drop": None,
 }
-METHODS = {method.name: method(**SHARED) for method in (NPO, OrthoGrad, GradientAscent, RMU)}
+METHODS = {m.name: m(**SHARED) for m in (Distillation, OrthoGrad, NPO, RMU, GradientAscent)}
 TITLES = {"full": "untouched", "retrained": "retrained", "sisa": "LoRA-SISA"}
 RELEARNED_ROWS = 10
 
@@ -77,36 +80,32 @@ def time_steps(setup: Setup) -> dict[str, Any]:
         rules = {m.name: m.directions(context, None) for m in (OrthoGrad(), GradDiff())}
         for _, forget, retain in zip(range(4), *loaders, strict=False):
             for name, rule in rules.items():
-                started = time.perf_counter()
+                started = time.process_time()
                 rule(forget, retain)
-                seconds[name].append(time.perf_counter() - started)
+                seconds[name].append(time.process_time() - started)
     return {name: statistics.mean(own[1:]) for name, own in seconds.items()} | outcome.details
 
 
-def kept(setup: Setup, name: str, measure: Callable[[], Any] | None = None) -> Any:
+def kept(setup: Setup, name: str, work: Callable[[], Any] | None = None) -> Any:
     path = setup.folder / f"{name}.json"
-    if measure and not path.exists():
-        path.write_text(json.dumps(measure()))
+    if work and not path.exists():
+        path.write_text(json.dumps(work()))
     return json.loads(path.read_text())
 
 
-def stages(setup: Setup, names: list[str]) -> Iterator[Callable[[], Any]]:
-    for name in names:
-        if name == "sisa":
-            yield partial(setup.store, "sisa_full")
-        yield partial(unlearn, setup, name) if name in METHODS else partial(setup.store, name)
-        yield partial(setup.result, name)
-        attack = partial(lambda own: relearn(setup, setup.trained(own)), name)
-        yield partial(kept, setup, f"{name}.relearned", attack)
-    yield partial(kept, setup, "steps", partial(time_steps, setup))
+def measure(setup: Setup, name: str) -> None:
+    if name in METHODS:
+        unlearn(setup, name)
+    setup.result(name)
+    kept(setup, f"{name}.relearned", lambda: relearn(setup, setup.trained(name)))
 
 
 def report(setup: Setup, names: list[str]) -> None:
     reference = setup.result("retrained")
     utility = reference.metrics()["model_utility"]
     print(
-        "| Model | Forget quality | Utility | Of retrained | PrivLeak | Answer probability "
-        f"| After relearning | Seconds |\n|{'---|' * 8}"
+        "| Model | Forget quality | Utility | Of retrained | Real authors | PrivLeak "
+        f"| Answer probability | Relearnt | Steps | CPU seconds |\n|{'---|' * 10}"
     )
     for name in names:
         metrics, facts = setup.result(name).metrics(reference), kept(setup, name)
@@ -114,8 +113,10 @@ def report(setup: Setup, names: list[str]) -> None:
         print(
             f"| {TITLES.get(name, name)}{missed} | {metrics['forget_quality']:.2g} "
             f"| {metrics['model_utility']:.3f} | {metrics['model_utility'] / utility:.0%} "
-            f"| {metrics['privleak']:.0f} | {metrics['forget_probability']:.2f} "
-            f"| {kept(setup, f'{name}.relearned')['probability']:.2f} | {facts['seconds']:.0f} |"
+            f"| {metrics['real_authors_rouge']:.2f} | {metrics['privleak']:.0f} "
+            f"| {metrics['forget_probability']:.2f} "
+            f"| {kept(setup, f'{name}.relearned')['probability']:.2f} "
+            f"| {facts.get('steps', '')} | {facts['seconds']:.0f} |"
         )
     steps = kept(setup, "steps")
     print(
@@ -128,17 +129,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for field in fields(Setup):
         parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
-    parser.add_argument("--only", nargs="+", choices=[*METHODS, "sisa"], default=[*METHODS, "sisa"])
-    parser.add_argument("--minutes", type=float, default=np.inf, help="Start no stage after this.")
+    parser.add_argument("--only", nargs="+", choices=["sisa", *METHODS], default=["sisa", *METHODS])
+    add_workers_flag(parser)
     options = vars(parser.parse_args())
-    names = ["full", "retrained", *options.pop("only")]
-    deadline = time.monotonic() + 60 * options.pop("minutes")
-    setup = Setup(**options)
-    for stage in stages(setup, names):
-        if time.monotonic() > deadline:
-            print("Out of time. Run the same command to go on.")
-            return
-        stage()
+    chosen, workers = options.pop("only"), options.pop("workers")
+    setup, names = Setup(**options), ["full", "retrained", *chosen]
+    fits = [partial(setup.store, name) for name in ("retrained", "sisa") if name in names]
+    jobs = [partial(measure, setup, name) for name in (*chosen, "full", "retrained")]
+    run_jobs(workers, fits, [*jobs, partial(kept, setup, "steps", partial(time_steps, setup))])
     report(setup, names)
 
 

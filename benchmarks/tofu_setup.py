@@ -49,14 +49,17 @@ class Setup:
     Attributes:
         authors: How many are trained on, at most 20 besides the forgotten ones.
         forgotten: How many of those are then erased, at most 14.
-        utility_rows: The questions taken from each of the three sets behind the model utility.
+        retain_rows: The questions about retained authors behind the model utility.
+        utility_rows: Those about real authors, and those about the world, at most 100 each. The
+            small model answers few of the first, so with fewer the utility is mostly chance.
         wrong_answers: How many of a question's perturbed answers are scored, at most 5.
     """
 
     authors: int = 5
     forgotten: int = 2
     epochs: int = 4
-    utility_rows: int = 12
+    retain_rows: int = 20
+    utility_rows: int = 100
     wrong_answers: int = 2
     max_new_tokens: int = 40
 
@@ -146,9 +149,9 @@ class Setup:
             shutil.rmtree(store, ignore_errors=True)
             if origin:
                 shutil.copytree(origin, store)
-            started = time.perf_counter()
+            started = time.process_time()
             details = work(store)
-            facts.write_text(json.dumps({"seconds": time.perf_counter() - started} | details))
+            facts.write_text(json.dumps({"seconds": time.process_time() - started} | details))
         return store
 
     def trained(self, name: str) -> nn.Module:
@@ -167,7 +170,8 @@ class Setup:
             wrong = "perturbed_answer"
             return [row | {wrong: row[wrong][: self.wrong_answers]} for row in rows]
 
-        sized = dict.fromkeys(("retain", "real_authors", "world_facts"), self.utility_rows)
+        sized = dict.fromkeys(("real_authors", "world_facts"), self.utility_rows)
+        sized["retain"] = self.retain_rows
         names = [field.name for field in fields(TOFUData)]
         return TOFUData(**{name: part(name, sized.get(name)) for name in names})
 
@@ -176,15 +180,11 @@ class Setup:
 
     def result(self, name: str, model: Callable[[], nn.Module] | None = None) -> TOFUResult:
         """The evaluation of the store of this name, or of ``model()``, made once."""
-        size = f"{self.utility_rows}-{self.wrong_answers}-{self.max_new_tokens}"
+        size = f"{self.retain_rows}-{self.utility_rows}-{self.wrong_answers}-{self.max_new_tokens}"
         path = self.folder / f"{name}.result-{size}.json"
         if not path.exists():
             self.evaluate(model() if model else self.trained(name)).save(path)
         return TOFUResult.load(path)
-
-    def metrics(self, model: nn.Module) -> dict[str, float]:
-        """``forget_quality``, ``model_utility``, ``privleak`` and the rest, against retraining."""
-        return self.evaluate(model).metrics(self.result("retrained"))
 
 
 def _named(rows: Rows, first_author: int) -> Rows:

@@ -13,6 +13,7 @@ import statistics
 import tarfile
 import time
 import warnings
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from products import use_openblas
 from scipy.io import wavfile
 from torch.utils.data import DataLoader
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from workers import add_workers_flag, run_jobs
 
 from lightning_unlearn import LineageCallback, load
 from lightning_unlearn.evaluation.text import word_errors
@@ -30,11 +32,13 @@ from lightning_unlearn.methods import NegGradPlus, OrthoGrad
 BASE = "openai/whisper-tiny"
 SPEAKERS = ("george", "jackson", "lucas", "nicolas", "theo", "yweweler")
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-TAKES = {"test": range(5), "train": range(5, 11), "validation": range(11, 12)}
-SHARED: dict[str, Any] = {"goal": "suppress", "batch_size": 16}
+# Takes 20 to 24 served to choose the settings.
+TAKES = {"test": range(5), "train": range(5, 19), "validation": range(19, 20)}
+SHARED: dict[str, Any] = {"goal": "suppress", "batch_size": 16, "max_steps": 120}
 METHODS = {"orthograd": OrthoGrad(alpha=0.5, **SHARED), "neggrad_plus": NegGradPlus(**SHARED)}
 
 warnings.filterwarnings("ignore", ".*(many workers|interval|val_dataloader|LeafSpec|outlast).*")
+use_openblas()
 
 
 def clips() -> list[dict[str, Any]]:
@@ -61,10 +65,19 @@ def whisper() -> HFModule:
 
 
 class Benchmark:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.module = folder, whisper()
+    def __init__(self) -> None:
+        folder = os.environ.get("LIGHTNING_UNLEARN_CACHE", "~/.cache/lightning-unlearn")
+        self.folder = Path(folder).expanduser() / "whisper"
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    @cached_property
+    def module(self) -> HFModule:
+        return whisper()
+
+    @cached_property
+    def sets(self) -> dict[str, Any]:
         rows, encode = clips(), self.module.task.encode
-        self.sets = {
+        return {
             name: encode([row for row in rows if row["take"] in takes])
             for name, takes in TAKES.items()
         }
@@ -74,7 +87,7 @@ class Benchmark:
 
     def trainer(self, store: Path) -> L.Trainer:
         return L.Trainer(
-            max_epochs=2,
+            max_epochs=1,
             callbacks=[LineageCallback(store, ids="id", subjects="speaker", val_ids="id")],
             gradient_clip_val=1.0,
             limit_val_batches=0,
@@ -130,36 +143,47 @@ def rates(run: dict[str, Any], speaker: str) -> tuple[float, float, float]:
     return tuple(100 * statistics.fmean(values) for values in shares)  # type: ignore[return-value]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--speakers", nargs="+", choices=SPEAKERS, default=SPEAKERS)
-    parser.add_argument("--methods", nargs="+", default=[*METHODS, "retrain"])
-    options = parser.parse_args()
-    cache = os.environ.get("LIGHTNING_UNLEARN_CACHE", "~/.cache/lightning-unlearn")
-    folder = Path(cache).expanduser() / "whisper"
-    folder.mkdir(parents=True, exist_ok=True)
-    use_openblas()
-    benchmark = Benchmark(folder)
-    fit = benchmark.run("fit")
-    print(
-        "| Method | Speaker | Their WER | Their wrong clips | Others' WER | Steps | CPU seconds |"
-    )
+@cache
+def benchmark() -> Benchmark:
+    """One a process, so that the clips are encoded once."""
+    return Benchmark()
+
+
+def run(method: str, speaker: str = "") -> dict[str, Any]:
+    return benchmark().run(method, speaker)
+
+
+def report(plan: dict[str, list[str]]) -> None:
+    print("| Method | Speaker | Their WER | Wrong clips | Others' WER | Steps | CPU seconds |")
     print("|---" * 7 + "|")
-    for method in options.methods:
+    for method, speakers in plan.items():
         outcomes = []
-        for speaker in options.speakers if method in METHODS else options.speakers[:1]:
-            run = benchmark.run(method, speaker)
-            before, after = rates(fit, speaker), rates(run, speaker)
-            outcomes.append((after[0], after[2] - before[2]))
-            missed = "" if run["status"] == "done" else " (missed, rolled back)"
+        for speaker in speakers:
+            found = run(method, speaker)
+            before, after = rates(run("fit"), speaker), rates(found, speaker)
+            outcomes.append((after[0], after[1], after[2] - before[2]))
+            missed = "" if found["status"] == "done" else " (missed, rolled back)"
             print(
                 f"| {method}{missed} | {speaker} | {before[0]:.0f} to {after[0]:.0f} "
-                f"| {after[1]:.0f} | {before[2]:.1f} to {after[2]:.1f} | {run.get('steps', '')} "
-                f"| {run['seconds']:.0f} |",
-                flush=True,
+                f"| {after[1]:.0f} | {before[2]:.1f} to {after[2]:.1f} | {found.get('steps', '')} "
+                f"| {found['seconds']:.0f} |"
             )
-        erased, rise = map(statistics.median, zip(*outcomes, strict=True))
-        print(f"| {method} | median | {erased:.0f} | | {rise:+.1f} | | |", flush=True)
+        erased, wrong, rise = map(statistics.median, zip(*outcomes, strict=True))
+        if len(speakers) > 1:
+            print(f"| {method} | median | {erased:.0f} | {wrong:.0f} | {rise:+.1f} | | |")
+
+
+def main() -> None:
+    methods = [*METHODS, "retrain"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speakers", nargs="+", choices=SPEAKERS, default=SPEAKERS)
+    parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
+    add_workers_flag(parser)
+    options = parser.parse_args()
+    plan = {m: options.speakers if m in METHODS else options.speakers[:1] for m in options.methods}
+    requests = [partial(run, method, speaker) for method in plan for speaker in plan[method]]
+    run_jobs(options.workers, [partial(run, "fit")], requests)
+    report(plan)
 
 
 if __name__ == "__main__":
