@@ -23,6 +23,7 @@ class Distillation(LanguageMethod):
     asks_task_for = ("answer_logits",)
 
     goal: Goal = field(default="match_base", kw_only=True)
+    alpha: float = field(default=1.5, kw_only=True)
 
     def check(self, context: Context) -> None:
         require_only_adapters(context.model, type(self).__name__)
