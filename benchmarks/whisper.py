@@ -32,7 +32,7 @@ from lightning_unlearn.methods import NegGradPlus, OrthoGrad
 BASE = "openai/whisper-tiny"
 SPEAKERS = ("george", "jackson", "lucas", "nicolas", "theo", "yweweler")
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-# Takes 20 to 24 served to choose the settings.
+# Takes 20 to 24 are left for trying settings.
 TAKES = {"test": range(5), "train": range(5, 19), "validation": range(19, 20)}
 SHARED: dict[str, Any] = {"goal": "suppress", "batch_size": 16, "max_steps": 120}
 METHODS = {"orthograd": OrthoGrad(alpha=0.5, **SHARED), "neggrad_plus": NegGradPlus(**SHARED)}

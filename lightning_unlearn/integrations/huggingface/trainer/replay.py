@@ -52,10 +52,7 @@ class TrainerReplay(Replay):
         census = census_of(store, job.tracking.naming, trainer)
         datasets = without_erased(trainer, census, job.erased, BatchLog())
         put_weights(job.module, Start.of(store, job.record).state)
-        with (
-            isolated(),
-            patched(trainer, **datasets),
-        ):
+        with isolated(), patched(trainer, **datasets):
             # The sampler takes its seed before training begins.
             restore_global_state(random)
             self.train(lambda: restore_global_state(random))
