@@ -96,7 +96,7 @@ def full_precision(vector: Mapping[str, Tensor]) -> torch.autocast:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics, then give each module its own mode back."""
     recurrent = {m: m.dropout for m in model.modules() if isinstance(m, nn.RNNBase)}
-    with _keeping_modes(model) as modes:
+    with keeping_modes(model) as modes:
         if any(modes.values()):
             model.eval()
         try:
@@ -112,7 +112,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def steady_training(model: nn.Module) -> Iterator[None]:
     """Training mode for the modules that join others, while dropout and norms stay as they are."""
-    with _keeping_modes(model) as modes:
+    with keeping_modes(model) as modes:
         for module in modes:
             if module is model or next(module.children(), None) is not None:
                 module.training = True
@@ -120,7 +120,7 @@ def steady_training(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_modes(model: nn.Module) -> Iterator[dict[nn.Module, bool]]:
+def keeping_modes(model: nn.Module) -> Iterator[dict[nn.Module, bool]]:
     modes = {module: module.training for module in model.modules()}
     try:
         yield modes

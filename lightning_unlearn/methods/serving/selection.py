@@ -63,8 +63,7 @@ class Selection:
         self._job, self._needs_retain, self._lineage = job, needs_retain, job.store.lineage
         self._in_doubt = bool(self._lineage.gap(job.record))
         treated = job.store.journal.set(job.record.forgotten)
-        held = self._lineage.held(job.record, job.own)
-        suspects = job.own.samples if self._in_doubt else held
+        suspects = job.own.samples if self._in_doubt else self._lineage.held(job.record, job.own)
         self.targets = without(job.store.registry.unpacked(suspects, job.own.samples), treated)
 
     def shares(self) -> list[Share]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.functional.gradients import keeping_modes
 from lightning_unlearn.integrations.huggingface.models import is_peft, library
 from lightning_unlearn.integrations.huggingface.saving import (
     models_behind,
@@ -146,10 +147,10 @@ class _Attached:
         trainer, handler = self._trainer, self._trainer.callback_handler
         kept = [callback for callback in handler.callbacks if not reports(callback)]
         callbacks = [_OnBegin(begin) if c is self._callback else c for c in kept]
-        modes = {part: part.training for part in trainer.model.modules()}
         self._forget_training()
         try:
             with (
+                keeping_modes(trainer.model),
                 tempfile.TemporaryDirectory() as folder,
                 patched(trainer.args, output_dir=folder, push_to_hub=False),
                 patched(trainer, model_init=None, save_model=self._save_model, state=trainer.state),
@@ -158,8 +159,6 @@ class _Attached:
                 self._train()
         finally:
             self._forget_training()
-            for part, mode in modes.items():
-                part.training = mode
 
     def _refit(self, store: Store, redo: Redo) -> TrainerFit:
         self._forget_training()
