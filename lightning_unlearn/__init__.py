@@ -6,34 +6,42 @@ The names below load on first use, so that reading a store does not import torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_unlearn._released_paths import keep_released_paths
 from lightning_unlearn._version import __version__
 from lightning_unlearn.errors import UnlearnError, UnlearnWarning
 
 if TYPE_CHECKING:
+    from lightning_unlearn._weights.hashes import weights_hash
     from lightning_unlearn.audit import verify
     from lightning_unlearn.callbacks import LineageCallback, SISACallback
     from lightning_unlearn.evaluation import evaluate
-    from lightning_unlearn.functional.weights import weights_hash
     from lightning_unlearn.loop import UnlearnLoop
+    from lightning_unlearn.recipe import Recipe, Run, Setup
     from lightning_unlearn.requests import UnlearnResult
     from lightning_unlearn.sisa import load
     from lightning_unlearn.store import Store
 
 _HOMES = {
     "LineageCallback": "callbacks",
+    "Recipe": "recipe",
+    "Run": "recipe",
     "SISACallback": "callbacks",
+    "Setup": "recipe",
     "Store": "store",
     "UnlearnLoop": "loop",
     "UnlearnResult": "requests",
     "evaluate": "evaluation",
     "load": "sisa",
     "verify": "audit",
-    "weights_hash": "functional.weights",
+    "weights_hash": "_weights.hashes",
 }
 
 __all__ = [
     "LineageCallback",
+    "Recipe",
+    "Run",
     "SISACallback",
+    "Setup",
     "Store",
     "UnlearnError",
     "UnlearnLoop",
@@ -45,6 +53,8 @@ __all__ = [
     "verify",
     "weights_hash",
 ]
+
+keep_released_paths()
 
 
 def __getattr__(name: str) -> Any:

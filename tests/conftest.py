@@ -15,6 +15,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="Also run what CI has no time for.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
+        pytest.skip("It takes minutes. Pass --exhaustive.")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seeds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

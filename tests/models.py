@@ -4,6 +4,7 @@ import random
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -115,3 +116,9 @@ def recorded_batches(store, ids=range(200), name="model", use="train"):
 
 def folder_content(path):
     return {str(p): p.read_bytes() for p in path.rglob("*") if p.is_file() and p.suffix != ".lock"}
+
+
+def averaging(decay):
+    if not hasattr(L.pytorch.callbacks, "EMAWeightAveraging"):
+        pytest.skip("Lightning has EMAWeightAveraging from version 2.6")
+    return L.pytorch.callbacks.EMAWeightAveraging(decay=decay)

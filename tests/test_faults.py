@@ -1,14 +1,11 @@
 """Kills, full disks, rival requests and readers: the store stays whole, and the weights right."""
 
 import hashlib
-import os
 import resource
 import shutil
 import signal
-import sys
 import time
 from itertools import count
-from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -16,10 +13,10 @@ import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_unlearn import LineageCallback, Store, UnlearnError, load, verify, weights_hash
-from lightning_unlearn.sisa import loading
-from lightning_unlearn.store.ledger import Ledger
+from lightning_unlearn import LineageCallback, Store, UnlearnError, load, weights_hash
+from lightning_unlearn.sisa import contents as loading
 from tests.models import Net, Rows, loader, seeded, trainer
+from tests.requests.kills import assert_survives_kills, exit_code, started
 from tests.sisa.fresh import fresh_hash, ids_in, sharded
 
 GONE = [3, 17, 40, 41]
@@ -29,38 +26,9 @@ SET_UPS = {
 }
 
 
-def started(action, *arguments):
-    process = get_context("fork").Process(target=action, args=arguments)
-    process.start()
-    return process
-
-
-def exit_code(process):
-    process.join(120)
-    return process.exitcode
-
-
 def request(make=sharded, ids=GONE, **options):
     data = loader(Rows(augment=True))
     return make().unlearn(ids, model=Net(), train_dataloaders=data, **options)
-
-
-def killed_at(step, action):
-    """Before each commit, and before each file is renamed into place or deleted."""
-    steps, query = count(), Ledger._query
-
-    def reach():
-        if next(steps) == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def counting(ledger, statement, *parameters):
-        if statement == "COMMIT" and Path(f"{ledger.path}-journal").exists():
-            reach()
-        return query(ledger, statement, *parameters)
-
-    Ledger._query = counting
-    sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and reach())
-    action()
 
 
 def contents(*folders):
@@ -69,38 +37,16 @@ def contents(*folders):
 
 
 @pytest.mark.parametrize("method", SET_UPS)
-def test_a_request_killed_at_any_step_is_finished_by_the_same_call(method, tmp_path, monkeypatch):
-    def enter(name):
-        shutil.copytree(tmp_path / "fitted", tmp_path / name)
-        monkeypatch.chdir(tmp_path / name)
+def test_a_request_killed_at_any_step_is_finished_by_the_same_call(method):
+    def outcome(result):
+        assert result.status == "done" and weights_hash(result.model) == result.weights_after
+        files = contents("store/objects", "saved")
+        assert len(fitted - files) >= 2
+        return result.weights_after, files
 
-    def call():
-        return request(SET_UPS[method], purge=True)
-
-    (tmp_path / "fitted").mkdir()
-    monkeypatch.chdir(tmp_path / "fitted")
     SET_UPS[method](ModelCheckpoint("saved")).fit(seeded(), loader(Rows(augment=True)))
-    old, fitted = weights_hash(load("store", Net())), contents("store/objects", "saved")
-    enter("whole")
-    new = call().weights_after
-    files = contents("store/objects", "saved")
-    assert new != old and len(fitted - files) >= 2
-
-    for step in count():
-        enter(f"killed-{step}")
-        if (code := exit_code(started(killed_at, step, call))) == 0:
-            break
-        assert code == -signal.SIGKILL
-        store = Store("store")
-        assert store.lineage.require("model").weights in (old, new)
-        assert [each.status for each in store.requests()] in ([], ["pending"])
-        result = call()
-        assert (result.status, weights_hash(result.model)) == ("done", new)
-        assert contents("store/objects", "saved") == files
-        assert [each.status for each in store.requests()] == ["done"]
-        assert not list(Path("store").rglob("*.partial"))
-        assert verify(result.receipt).ok
-    assert step >= 10
+    fitted = contents("store/objects", "saved")
+    assert assert_survives_kills(lambda: request(SET_UPS[method], purge=True), outcome) >= 10
 
 
 def test_two_requests_at_once_both_take_effect():

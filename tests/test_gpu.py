@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_unlearn import LineageCallback, verify, weights_hash
-from lightning_unlearn.training.randomness import deterministic_kernels
+from lightning_unlearn._runtime.randomness import deterministic_kernels
 from tests.models import Net, Rows, loader, seeded, trainer
 from tests.sisa.fresh import fresh_hash, sharded
 

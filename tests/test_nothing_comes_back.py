@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import (
@@ -17,7 +17,7 @@ from lightning_unlearn import (
     load,
     weights_hash,
 )
-from tests.models import Net, Rows, loader, recorded_batches, seeded, trainer
+from tests.models import Net, Rows, averaging, loader, recorded_batches, seeded, trainer
 from tests.sisa.fresh import fresh_hash, sharded
 
 GONE = [3, 17, 40, 41, 42]
@@ -117,7 +117,7 @@ def tensors_in(value):
 
 
 def test_averaged_weights_and_optimiser_moments_do_not_survive():
-    model, tracked = fitted(EMAWeightAveraging(decay=0.9))
+    model, tracked = fitted(averaging(0.9))
     tracked.save_checkpoint("before.ckpt")
     result = tracked.unlearn(GONE)
     tracked.validate(model, loader(shuffle=False), verbose=False)

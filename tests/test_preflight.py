@@ -79,13 +79,13 @@ def test_bad_requests_change_nothing(tmp_path):
 def test_other_settings_and_other_rows_are_reported_together(tmp_path, make):
     make(ids="ids").fit(seeded(), loader())
     other = make(ids="ids", flags={"max_epochs": 3, "precision": "bf16-mixed"})
-    data = loader(Rows(range(2, 61)), batch_size=9)
+    data = loader(Rows(range(10, 61)), batch_size=9)
     message = refusal(tmp_path, other, [5], model=Net(), train_dataloaders=data)
     for cause in (
         "max_epochs is 3 but was 2",
         "precision is 'bf16-mixed'",
         "batch_size is 9 but was 8",
-        "2 recorded rows missing and 1 row added ('60')",
+        "9 of the 59 rows of the recorded fit are missing",
     ):
         assert cause in message
 
@@ -121,7 +121,7 @@ def test_rows_that_cannot_be_read_reproducibly_are_called_unchecked():
     assert any("rows are unchecked" in note for note in used.unlearn([5]).notes)
 
 
-def test_an_erased_sample_that_steered_every_shard(tmp_path):
+def test_an_erased_sample_that_steered_every_shard():
     def data(**options):
         rows = Rows(**options)
         return loader(Subset(rows, range(45))), DataLoader(Subset(rows, range(45, len(rows))), 5)
@@ -129,8 +129,8 @@ def test_an_erased_sample_that_steered_every_shard(tmp_path):
     used = sharded(EarlyStopping("val_loss"))
     used.fit(seeded(), *data())
     assert [exposure.verdict for exposure in Store("store").trace([50])] == ["validated"]
-    assert "steered the training of every shard" in refusal(tmp_path, used, [50])
-    result = used.unlearn([50], method="retrain")
+    result = used.unlearn([50])
+    assert (result.method, result.shards) == ("sisa", [0, 1])
     assert result.weights_after == fresh_hash(
         None, EarlyStopping("val_loss"), data=data(without=[50])
     )
@@ -154,15 +154,16 @@ class Normalises(Net):
 
 
 def test_a_start_that_depends_on_the_data(tmp_path):
-    with pytest.warns(UnlearnWarning, match="seems to depend on the data: 'mean'"):
-        sharded().fit(seeded(Normalises, rows=Rows()), loader())
+    sharded().fit(seeded(Normalises, rows=Rows()), loader())
     rows = Rows(without=[5])
-    arguments = {"model": Normalises(rows), "train_dataloaders": loader(rows)}
+    unseeded = Normalises(rows)
+    torch.nn.init.normal_(unseeded.net[0].weight)
+    arguments = {"model": unseeded, "train_dataloaders": loader(rows)}
     assert "starting state differs" in refusal(tmp_path, sharded(), [5], **arguments)
+    arguments["model"] = Normalises(rows)
     result = sharded().unlearn([5], method=Retrain(start="given"), **arguments)
-    with pytest.warns(UnlearnWarning, match="seems to depend"):
-        fresh = fresh_hash(None, make=lambda: Normalises(rows), data=[loader(rows)])
-    assert result.weights_after == fresh
+    fresh = fresh_hash(None, make=lambda: Normalises(rows), data=[loader(rows)])
+    assert (result.weights_after, result.isolation) == (fresh, "checked")
 
 
 def test_other_threads_only_warn():

@@ -7,7 +7,6 @@ import pytorch_lightning as pl
 import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
-    EMAWeightAveraging,
     GradientAccumulationScheduler,
     StochasticWeightAveraging,
 )
@@ -34,6 +33,7 @@ from tests.models import (
     Net,
     Rows,
     Steps,
+    averaging,
     folder_content,
     loader,
     recorded_batches,
@@ -120,7 +120,7 @@ class Draws(L.Callback):
 @pytest.mark.parametrize(
     ("callbacks", "flags"),
     [
-        (lambda: [EMAWeightAveraging(decay=0.9)], {"gradient_clip_val": 0.1}),
+        (lambda: [averaging(0.9)], {"gradient_clip_val": 0.1}),
         (lambda: [StochasticWeightAveraging(0.01, swa_epoch_start=2)], {"max_epochs": 3}),
         (lambda: [GradientAccumulationScheduler({1: 2})], {"precision": "bf16-mixed"}),
         (lambda: [EarlyStopping("val_loss", min_delta=9, patience=1)], {"max_epochs": 9}),
@@ -211,16 +211,21 @@ def test_a_custom_sampler_loses_the_rows_with_a_warning():
     assert visited == 2 * [number for number in range(59, -1, -1) if number not in GONE]
 
 
-def test_a_resumed_model_is_retrained_in_one_piece():
-    first = trainer(LineageCallback("store"), max_epochs=1)
-    first.fit(seeded(schedule=False), loader())
-    first.save_checkpoint("half.ckpt")
-    second = trainer(LineageCallback("store"))
-    second.fit(Net(4, schedule=False), loader(), ckpt_path="half.ckpt")
-    result = second.unlearn(GONE)
-    assert result.weights_after == fresh_hash(
-        loader(Rows(without=GONE)), make=lambda: Net(schedule=False)
-    )
+def test_a_resumed_model_equals_the_same_two_fits_without_the_rows():
+    def resumed(checkpoint, data, store=None):
+        first, second = (
+            trainer(*[LineageCallback(store)] if store else [], max_epochs=epochs)
+            for epochs in (1, 2)
+        )
+        first.fit(seeded(schedule=False), data)
+        first.save_checkpoint(checkpoint)
+        L.seed_everything(1, verbose=False)
+        second.fit(Net(4, schedule=False), data, ckpt_path=checkpoint)
+        return second
+
+    result = resumed("half.ckpt", loader(), "store").unlearn(GONE)
+    twin = resumed("twin.ckpt", loader(Rows(without=GONE)))
+    assert result.weights_after == weights_hash(twin.lightning_module)
     assert ([path.name for path in result.leftovers], result.outstanding) == (["half.ckpt"], [])
 
 

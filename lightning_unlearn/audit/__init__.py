@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_unlearn.audit.checks import Check, Verification
-    from lightning_unlearn.audit.forging import Forgery, forge
+    from lightning_unlearn.audit.forgery import Forgery, forge
     from lightning_unlearn.audit.references import retrain_references
     from lightning_unlearn.audit.ulira import ulira_attack
     from lightning_unlearn.audit.verification import verify
 
 _HOMES = {
     "Check": "checks",
-    "Forgery": "forging",
+    "Forgery": "forgery",
     "Verification": "checks",
-    "forge": "forging",
+    "forge": "forgery",
     "retrain_references": "references",
     "ulira_attack": "ulira",
     "verify": "verification",

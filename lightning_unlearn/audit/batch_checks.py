@@ -7,7 +7,7 @@ import numpy as np
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import Evidence, name_of, runs_behind
 from lightning_unlearn.errors import counted
-from lightning_unlearn.store import Erased, Model, Run, Store
+from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.ids import hex_tokens
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, within
 from lightning_unlearn.store.records import Use
@@ -71,7 +71,7 @@ def _erased(store: Store, numbers: Numbers) -> str:
     return f"the erased sample {hex_tokens(store.registry.tokens_at('sample', numbers[:1]))[0]}"
 
 
-def tainted_runs(evidence: Evidence) -> list[Run]:
+def tainted_runs(evidence: Evidence) -> list[RunRecord]:
     """Those that had trained on one of the request's samples when the receipt was signed."""
     store, erased = evidence.then, evidence.then.erasures.of(evidence.request)
     runs = store.records.runs.values()
@@ -114,7 +114,8 @@ def _require_retraining(store: Store, service: dict[str, Any], model: Model) -> 
     if model.forgotten:
         raise Finding(f"{model.name!r} is called exact, but an approximate method edited it.")
     replaced = store.lineage.model(model.replaces)
-    declared = service["settings"].get("start") == "given" or _has_rebuilt_parent(store, model)
+    starts = (service["settings"].get("start"), service.get("compared", {}).get("start"))
+    declared = "given" in starts or _has_rebuilt_parent(store, model)
     # Otherwise the old weights, slightly changed, could be passed off as a start and replay.
     if model.recipe.get("start") != replaced.recipe.get("start") and not declared:
         raise Finding(

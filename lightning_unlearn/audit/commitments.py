@@ -7,7 +7,7 @@ import numpy as np
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, runs_behind, sha256
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.store import Run, Store
+from lightning_unlearn.store import RunRecord, Store
 from lightning_unlearn.store.ledger import Entry
 from lightning_unlearn.store.numbers import (
     NO_NUMBERS,
@@ -53,7 +53,7 @@ def first_departure(batches: Sequence[Numbers], others: Sequence[Numbers]) -> in
     return next((number for number, (a, b) in pairs if not np.array_equal(a, b)), None)
 
 
-def _require_planned_batches(store: Store, run: Run, batches: list[Numbers]) -> None:
+def _require_planned_batches(store: Store, run: RunRecord, batches: list[Numbers]) -> None:
     assert run.plan is not None
     if sha256(pack_batches(batches)) == run.plan:
         return

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.audit.checks import Finding
+from lightning_unlearn.audit.checks import MALFORMED, Finding
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests.receipts import read_receipt
-from lightning_unlearn.requests.signing import is_signed
-from lightning_unlearn.store import Model, Run, Store
+from lightning_unlearn.store import Model, RunRecord, Store
 from lightning_unlearn.store.journal import KEY_NAME, LEDGER_NAME
 from lightning_unlearn.store.ledger import Entry
 from lightning_unlearn.store.numbers import without
 from lightning_unlearn.store.records import Records, RequestRecord
+from lightning_unlearn.store.signatures import is_signed
 
 LIGHTNING_KINDS = ("fit", "sisa")
 REPLAYED_KINDS = (*LIGHTNING_KINDS, "transformers")
@@ -97,7 +97,12 @@ def open_evidence(receipt: dict[str, Any], folder: Path) -> Evidence:
     _require_head(entries, receipt, "the receipt")
     for path in sorted((folder / "receipts").glob("*.json")):
         if other := _sibling(path, receipt):
-            _require_head(entries, other, path.name)
+            try:
+                _require_head(entries, other, path.name)
+            except (Finding, *MALFORMED):
+                # A signature takes long to check, and matters only here.
+                if is_signed(other):
+                    raise
     then.journal.records = Records()
     for entry in entries[: receipt["journal"]["sequence"]]:
         then.records.apply(entry)
@@ -152,19 +157,19 @@ def _sibling(path: Path, receipt: dict[str, Any]) -> dict[str, Any] | None:
     except UnlearnError:
         return None
     same = all(other.get(name) == receipt.get(name) for name in ("signer", "store", "version"))
-    return other if same and is_signed(other) else None
+    return other if same else None
 
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def runs_behind(store: Store, model: Model) -> Iterator[Run]:
+def runs_behind(store: Store, model: Model) -> Iterator[RunRecord]:
     yield from store.lineage.runs(model)
     for parent in store.lineage.parents(model):
         yield from runs_behind(store, parent)
 
 
-def name_of(run: Run) -> str:
+def name_of(run: RunRecord) -> str:
     place = "" if run.shard is None else f" (shard {run.shard}, slice {run.slice})"
     return f"run {run.id}{place}"

@@ -16,6 +16,7 @@ _NUMBERED = ("run.begun", "model.begun", "request.received")
 _AMENDABLE = {
     *("run", "members", "val_members", "steered"),
     *("finished", "trained", "validated", "weights", "checkpoint"),
+    *("first_steps", "hooks_acted"),
 }
 
 
@@ -54,7 +55,8 @@ def _require_order(entries: list[Entry]) -> None:
                 orderly = data["run"] not in finished and data.keys() <= _AMENDABLE
                 finished.update([data["run"]] if data.get("finished") else [])
             case "request.served":
-                published.update([data["request"]] if data["service"]["published"] else [])
+                served = (data["request"], *data.get("also", ()))
+                published.update(served if data["service"]["published"] else ())
             case "request.cancelled":
                 orderly = data["request"] not in published
             case "samples.readmitted":

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from lightning_unlearn._lightning.sources import Sources
+from lightning_unlearn._weights.hashes import weights_hash
 from lightning_unlearn.audit.rehearsal import Builder, independent_seeds, rehearsing
 from lightning_unlearn.errors import UnlearnError, warn
-from lightning_unlearn.functional.weights import weights_hash
-from lightning_unlearn.training.children import Sources
 
 
 def retrain_references(
@@ -28,15 +28,28 @@ def retrain_references(
     """Train the recorded model again without the erased samples, each time with another seed.
 
     The results are for ``evaluate(..., retrained=...)``. Nothing is published or recorded, and the
-    Trainer's module keeps its weights. The other arguments are those of ``trainer.unlearn``.
+    Trainer's module keeps its weights.
 
     Args:
-        trainer: With the callback and the settings of the recorded fit.
-        ids, subjects: Left out too, besides all that was erased. They serve before a request.
+        trainer: A Trainer with the callback and the settings of the recorded fit.
+        ids: Samples to leave out besides all that was erased. Use it before a request.
+        subjects: People or sources whose samples are left out, likewise.
         count: How many to train. Each costs a full training.
         seed: Chooses the seeds, which decide shuffles, augmentation and dropout.
         start: Builds the module anew, so that the seeds decide the starting weights too. By
             default all references share the recorded ones.
+        model: The architecture. By default, the module of the Trainer's last fit.
+        train_dataloaders: The training data. By default, that of the Trainer's last fit.
+        val_dataloaders: The validation data, likewise.
+        datamodule: The data as a ``LightningDataModule``, in place of loaders.
+        waive: Checks of the inputs to overrule, as for ``trainer.unlearn``.
+
+    Returns:
+        The retrained models. If two seeds give the same weights, it warns and stops early.
+
+    Raises:
+        UnlearnError: If nothing is erased or left out, ``count`` is below 1, or the Trainer, the
+            module or the data is not that of the recorded fit.
     """
     if not isinstance(count, int) or count < 1:
         raise UnlearnError(f"count={count!r} must be a whole number of at least 1.")

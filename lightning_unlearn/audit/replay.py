@@ -8,10 +8,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from lightning.pytorch import Trainer
 
+from lightning_unlearn._learners.bound_module import as_template
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.learner import learner_of
+from lightning_unlearn._learners.record_checks import check_against_record
+from lightning_unlearn._learners.tracker import Tracker, tracker_of
+from lightning_unlearn._lightning.launchers import on_every_rank
+from lightning_unlearn._lightning.settings import processes_behind
+from lightning_unlearn._lightning.sources import Sources
+from lightning_unlearn._runtime.ranks import ranks_of, share_among_ranks
+from lightning_unlearn._weights.hashes import weights_hash
+from lightning_unlearn._weights.stored import Start, published_state, read_weights, state_of
 from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, run_check
 from lightning_unlearn.audit.evidence import (
-    LIGHTNING_KINDS,
     Evidence,
     name_of,
     open_evidence,
@@ -20,27 +31,16 @@ from lightning_unlearn.audit.evidence import (
 from lightning_unlearn.audit.rehearsal import weights_kept
 from lightning_unlearn.audit.replayed_runs import (
     mismatch,
-    replay_fit,
-    replay_shards,
+    replay_runs,
     replay_solving,
 )
 from lightning_unlearn.audit.weights_check import last_runs, weight_roles
 from lightning_unlearn.errors import counted, some
-from lightning_unlearn.functional.weights import weights_hash
-from lightning_unlearn.requests.sweep import MERGED
-from lightning_unlearn.sisa.binding import as_template
-from lightning_unlearn.store import Erased, Model, Run
+from lightning_unlearn.requests.findings import Findings
+from lightning_unlearn.store import Erased, Model, RunRecord
 from lightning_unlearn.store.erasures import FOREVER
 from lightning_unlearn.store.numbers import contains, union, within
-from lightning_unlearn.training.children import Sources
-from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.launching import on_every_rank
-from lightning_unlearn.training.preflight import check_against_record
-from lightning_unlearn.training.ranks import ranks_of, share_among_ranks
-from lightning_unlearn.training.settings import processes_behind
-from lightning_unlearn.training.stored_weights import Start, published_state, read_weights, state_of
-from lightning_unlearn.training.tracking import Tracking, tracking_of
+from lightning_unlearn.store.roles import is_solved
 
 
 @dataclass
@@ -50,10 +50,9 @@ class Replay:
     For another kind of Trainer, a subclass has its own ``check_setup`` and ``train_again``.
     """
 
-    kinds: ClassVar[tuple[str, ...]] = LIGHTNING_KINDS
     compared: ClassVar[str] = "batches and weights"
 
-    trainer: Any
+    trainer: Trainer
     module: Any
     sources: Sources
     stages: int | None
@@ -66,33 +65,33 @@ class Replay:
         """Training that was data-parallel replays only on as many processes."""
         if self.trainer.world_size == 1:
             return self.run(evidence)
-        if tracking := tracking_of(self.trainer, self.module):
-            self.module = tracking.module if self.module is None else self.module
-            self.sources = self.sources.filled_from(tracking.sources)
+        if tracker := tracker_of(self.trainer, self.module):
+            self.module = tracker.module if self.module is None else self.module
+            self.sources = self.sources.filled_from(tracker.sources)
         given = {"receipt": evidence.receipt, "folder": evidence.now.path, "module": self.module}
         outcome = on_every_rank(self.trainer, self._run_on_rank, given)
         checks, self.catch_probability, self.notes = outcome
         return checks
 
     def _run_on_rank(
-        self, trainer: Any, receipt: dict[str, Any], folder: Path, module: Any
+        self, trainer: Trainer, receipt: dict[str, Any], folder: Path, module: Any
     ) -> tuple[list[Check], float | None, list[str]]:
         evidence, self.module = open_evidence(receipt, folder), module
         share_among_ranks(trainer, evidence.now)
         return self.run(evidence), self.catch_probability, self.notes
 
     def run(self, evidence: Evidence) -> list[Check]:
-        findings, tracking = Findings(self.waive), tracking_of(self.trainer, self.module)
+        findings, tracker = Findings(self.waive), tracker_of(self.trainer, self.module)
         try:
-            signed = self._choose_model(evidence, tracking)
-            model = _replayable(evidence, signed, self.kinds)
+            signed = self._choose_model(evidence, tracker)
+            model = _replayable(evidence, signed, self.replays(signed))
             erased = _erased_for_replay(evidence, model)
             evidence.require_key("to find each row")
         except Finding as finding:
             return [Check(name, "replay", finding.status, str(finding)) for name in REPLAY_CHECKS]
         job = Job(
             self.trainer,
-            tracking or Tracking(),
+            tracker or Tracker(),
             evidence.now,
             model,
             evidence.then.erasures.of(evidence.request),
@@ -100,10 +99,11 @@ class Replay:
             self.module,
             self.sources,
             findings,
+            max_missing=0,
         )
         # A missing module or loader is the caller's mistake, so it raises instead of failing.
         with as_template(job.given_module), weights_kept(job.module):
-            job.census  # noqa: B018
+            job.fit_data  # noqa: B018
             given = weights_hash(state_of(job.module))
             inputs = run_check("inputs", "replay", partial(self._check_inputs, job, evidence))
             start = run_check("start", "replay", partial(_check_start, given, signed))
@@ -112,34 +112,38 @@ class Replay:
                 replay = run_check("replay", "replay", partial(self._replay, job, signed))
             return [inputs, start, replay]
 
+    def replays(self, model: Model) -> bool:
+        """Whether this kind of Trainer trained it."""
+        return bool(learner_of(model).kind)
+
     def check_setup(self, job: Job) -> None:
         """Raise unless the Trainer, the module and the data are as recorded."""
         start = Start.of(job.store, job.record)
         if (needed := processes_behind(job.record)) not in (1, ranks_of(job.store).size):
             detail = f"{job.record.label!r} was trained by {needed} processes together."
             raise Finding(f"{detail} Replay it with a Trainer that has as many.", "inconclusive")
-        check_against_record(job, job.store.lineage.runs(job.record), start)
+        check_against_record(job, start, plans_batches=learner_of(job.record).plans_batches)
         if refusals := list(dict.fromkeys(job.findings.refusals)):
             raise mismatch(job, job.record, " ".join(refusals))
 
-    def train_again(self, job: Job, runs: list[Run], drawn: set[int]) -> None:
+    def train_again(self, job: Job, runs: list[RunRecord], drawn: set[int]) -> None:
         """Raise unless the ``drawn`` runs end as recorded."""
-        if job.record.kind == "sisa":
-            replay_shards(job, drawn)
-        else:
-            replay_fit(job, runs[0])
+        replay_runs(job, drawn)
 
-    def _choose_model(self, evidence: Evidence, tracking: Tracking | None) -> Model:
+    def _choose_model(self, evidence: Evidence, tracker: Tracker | None) -> Model:
         """The version to replay, as it was when the receipt was signed."""
         models = [model for _, model in evidence.exact_services()]
-        named = [m for m in models if not tracking or tracking.name.partition("@")[0] == m.name]
-        if tracking and not named:
+        named = [m for m in models if not tracker or tracker.name.partition("@")[0] == m.name]
+        if tracker and not named:
             raise Finding(
                 f"The receipt is for {some([m.name for m in models])}, and the Trainer's callback "
-                f"names {tracking.name!r}. Set its name=.",
+                f"names {tracker.name!r}. Set its name=.",
                 "inconclusive",
             )
-        model = named[-1]
+        # A receipt may serve several fits of one name.
+        lineage = evidence.then.lineage
+        meant = lineage.find(tracker.name) if tracker else None
+        model = ([m for m in named if lineage.latest(m) is meant] or named)[-1]
         related = (*models, *evidence.then.lineage.parents(model), *evidence.successors())
         others = sorted({other.id for other in related} - {model.id})
         if labels := [evidence.now.lineage.model(number).label for number in others]:
@@ -148,7 +152,7 @@ class Replay:
 
     def _check_inputs(self, job: Job, evidence: Evidence) -> str:
         self.check_setup(job)
-        if evidence.receipt["subjects"] and job.tracking.naming.subjects is None:
+        if evidence.receipt["subjects"] and job.tracker.id_columns.subjects is None:
             self.notes.append(
                 "Which rows are the subjects' is taken on trust. To check that too, give the "
                 "callback subjects=."
@@ -169,6 +173,11 @@ class Replay:
         by_lot = sorted(runs, key=lambda run: sha256(f"{seed}\n{run.id}".encode()))
         drawn = {run.id for run in by_lot[: self.stages]}
         self.train_again(job, runs, drawn)
+        if job.follows_record:
+            self.notes.append(
+                "The order of the batches is the record's, taken on trust: the request struck the "
+                "erased rows from a stream or a custom sampler, whose order differs without them."
+            )
         self.catch_probability = len(drawn) / len(runs)
         outcome = f"of {job.record.label!r} gave the recorded {self.compared}, bit for bit."
         if len(drawn) == len(runs):
@@ -190,20 +199,20 @@ def _check_start(given: str, signed: Model) -> str:
     return "Training began from the weights of the given module."
 
 
-def _replayable(evidence: Evidence, signed: Model, kinds: tuple[str, ...]) -> Model:
+def _replayable(evidence: Evidence, signed: Model, trained_here: bool) -> Model:
     """The same version as the store has it now."""
     lineage = evidence.now.lineage
     model, latest = lineage.model(signed.id), lineage.latest(lineage.model(signed.id))
     # The operator chooses what the journal says, so these must not be a quiet way out.
-    if model.kind not in kinds:
-        detail = f"This Trainer replays {some(kinds)} models, not {model.kind!r} ones."
+    if not trained_here:
+        detail = f"This Trainer replays its own kind of models, not {model.kind!r} ones."
         raise Finding(detail, "inconclusive")
     if not model.live or (model.state == "earlier" and not weight_roles(model)):
         later = f" Replay the receipt of request {latest.request} instead."
         is_exact = latest.live and latest is not model and latest.request and not latest.forgotten
         advice = later if is_exact else ""
         raise Finding(f"The store has given up these files of {model.name!r}.{advice}", "not run")
-    if model.forgotten or (model.kind != "sisa" and len(model.runs) > 1):
+    if model.forgotten or not learner_of(model).can_replay(evidence.now, model):
         detail = f"{model.name!r} was resumed or edited after its fit, so it cannot replay."
         raise Finding(detail, "inconclusive")
     return model
@@ -235,7 +244,7 @@ def _require_signed_weights(job: Job, signed: Model) -> None:
     start, last = Start.of(store, model), last_runs(store, model)
     if (model.runs, start.hash) != (signed.runs, signed.recipe["start"]):
         raise Finding(f"The runs or the start of {model.label!r} are not the receipt's.")
-    if model.recipe.get(MERGED):
+    if is_solved(model):
         replay_solving(job, start)
     elif last.keys() != set(weight_roles(model)):
         raise Finding(f"The weights files of {model.label!r} are not one for each of its shards.")

@@ -7,89 +7,68 @@ from typing import Any
 
 import torch
 
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.learner import TrainedRun, learner_of
+from lightning_unlearn._lightning import settings
+from lightning_unlearn._weights.hashes import digest_of, weights_hash
+from lightning_unlearn._weights.state_files import from_bytes
+from lightning_unlearn._weights.stored import Start
+from lightning_unlearn._weights.taint import STATE_KEYS
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.commitments import first_departure
 from lightning_unlearn.audit.evidence import name_of, sha256
-from lightning_unlearn.functional.tree import from_bytes
-from lightning_unlearn.functional.weights import digest_of, weights_hash
-from lightning_unlearn.requests.sweep import stage_role
-from lightning_unlearn.sisa.loading import assemble
-from lightning_unlearn.sisa.recorded import recorded_plan, runs_by_shard, shards_for
-from lightning_unlearn.sisa.ridge import RidgeProbe
-from lightning_unlearn.sisa.shards import TrainedStage
-from lightning_unlearn.store import Model, Run
-from lightning_unlearn.training import refit, settings
-from lightning_unlearn.training.guard import STATE_KEYS
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.stored_weights import Start
+from lightning_unlearn.store import Model, RunRecord
+from lightning_unlearn.store.roles import stage_role
 
 _LEARNED = (*STATE_KEYS, "optimizer_states")
 _HARDWARE = ("device", "processor", "threads")
 _MOST_THREADS = 256
 
 
-def replay_fit(job: Job, run: Run) -> None:
-    def train() -> TrainedStage:
-        trained = refit.train_unrecorded(job, job.erased)
-        return TrainedStage(b"", weights_hash(trained.state), trained.batches)
-
-    _replay_run(job, run, train)
-
-
-def replay_shards(job: Job, drawn: set[int]) -> None:
-    """A drawn stage starts from the replay of the stage before, else from its stored checkpoint."""
-    store, model = job.store, job.record
-    shards = shards_for(job, job.erased, Start.of(store, model), None)
-    visits = sum(store.records.runs[number].samples_trained for number in drawn)
-    with shards.training(visits, "Replay"):
-        for runs in runs_by_shard(job).values():
-            if drawn.isdisjoint(run.id for run in runs):
-                continue
-            plan = recorded_plan(shards, runs, job.erased)
-            if plan.stages != [run.slice for run in runs]:
-                raise Finding(f"The stages of shard {plan.shard} are not those that its rows give.")
+def replay_runs(job: Job, drawn: set[int]) -> None:
+    """A drawn run starts from the replay of the run before, else from its stored checkpoint."""
+    with learner_of(job.record).chains(job, drawn) as chains:
+        for chain in chains:
             replayed: bytes | None = None
-            for stage, before, run in zip(plan.stages, [None, *runs], runs, strict=False):
-                # A checkpoint may differ harmlessly, say in a timer. The next stage shows that.
+            before: RunRecord | None = None
+            for run, train in chain:
+                # A checkpoint may differ harmlessly, say in a timer. The next run shows that.
                 unsettled = before and replayed and sha256(replayed) != before.checkpoint
-                if run.id not in drawn and not unsettled:
+                if run.id in drawn or unsettled:
+                    previous = replayed or (_checkpoint(job, before) if before else None)
+                    replayed = _replay_run(job, run, partial(train, previous)).file
+                    if run is not chain[-1][0] and sha256(replayed) != run.checkpoint:
+                        _require_same_learning(job, run, replayed)
+                else:
                     replayed = None
-                    continue
-                previous = replayed or (_checkpoint(job, before) if before else None)
-                train = partial(shards.train_unrecorded, plan, stage, previous)
-                replayed = _replay_run(job, run, train).file
-                if run is not runs[-1] and sha256(replayed) != run.checkpoint:
-                    _require_same_learning(job, run, replayed)
+                before = run
 
 
 def replay_solving(job: Job, start: Start) -> None:
-    """A ridge head is not a run's result: it must follow from the sums that the runs ended with."""
+    """Weights that are no run's result must follow from what the runs ended with."""
     model = job.record
-    if not isinstance(job.module, RidgeProbe):
-        raise Finding(f"{model.label!r} is recorded as solved from sums, and is no RidgeProbe.")
 
-    def recorded_sums(run: Run) -> Any:
-        sums = from_bytes(_checkpoint(job, run))
-        if weights_hash(sums) != run.weights:
+    def result_of(run: RunRecord) -> Any:
+        result = from_bytes(_checkpoint(job, run))
+        if weights_hash(result) != run.weights:
             raise Finding(f"The stored sums are not what {name_of(run)} ended with.")
-        return sums
+        return result
 
-    parts = ((shard, recorded_sums(runs[-1])) for shard, runs in runs_by_shard(job).items())
     with threads_of(model):
-        solved = weights_hash(assemble(job.module, start, parts, "mean"))
+        solved = learner_of(model).solve(job, start, result_of)
     if solved != model.weights:
         raise mismatch(
             job, model, f"The shards' sums do not solve to the weights of {model.label!r}."
         )
 
 
-def _checkpoint(job: Job, run: Run) -> bytes:
+def _checkpoint(job: Job, run: RunRecord) -> bytes:
     if not run.checkpoint or job.record.files.get(stage_role(run.id)) != run.checkpoint:
         raise Finding(f"The store does not have the checkpoint that {name_of(run)} wrote.")
     return job.store.journal.objects.get(run.checkpoint)
 
 
-def _require_same_learning(job: Job, run: Run, replayed: bytes) -> None:
+def _require_same_learning(job: Job, run: RunRecord, replayed: bytes) -> None:
     ours, theirs = from_bytes(replayed), from_bytes(_checkpoint(job, run))
     for key in _LEARNED:
         if digest_of(ours.get(key)) != digest_of(theirs.get(key)):
@@ -97,7 +76,7 @@ def _require_same_learning(job: Job, run: Run, replayed: bytes) -> None:
             raise mismatch(job, job.store.lineage.model(run.model), detail)
 
 
-def _replay_run(job: Job, run: Run, train: Callable[[], TrainedStage]) -> TrainedStage:
+def _replay_run(job: Job, run: RunRecord, train: Callable[[], TrainedRun]) -> TrainedRun:
     version = job.store.lineage.model(run.model)
     recorded = [batch for _, batch in job.store.lineage.batches(run)]
     with threads_of(version):
@@ -116,7 +95,7 @@ def _replay_run(job: Job, run: Run, train: Callable[[], TrainedStage]) -> Traine
         raise require_determinism(finding, lambda: train().weights == trained.weights)
 
 
-def other_weights(run: Run, weights: str) -> str:
+def other_weights(run: RunRecord, weights: str) -> str:
     return (
         f"Replaying {name_of(run)} gave the weights {weights[:12]}, not the recorded "
         f"{str(run.weights)[:12]}. The data, the code or the record differs."
@@ -134,18 +113,25 @@ def require_determinism(finding: Finding, repeats: Callable[[], bool]) -> Findin
 def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()) -> Finding:
     """A failure, if all else that can move the bits is as it was for ``version``."""
     recipe, trainer = version.recipe, settings.describe_trainer(job.trainer)
-    loaders = settings.describe_loaders(job.census, sharded=version.kind == "sisa")
+    plans_batches = learner_of(version).plans_batches
+    loaders = settings.describe_loaders(job.fit_data, sharded=plans_batches)
     then = recipe["environment"] | recipe["loaders"]["incidental"]
     then["callbacks"] = recipe["trainer"]["callbacks"]
     with threads_of(version):
         now = settings.describe_environment(job.trainer) | loaders["incidental"]
     now["callbacks"] = trainer["callbacks"]
-    if version.kind == "fit":
+    if not plans_batches:
         # Validation draws from the generators that a plain fit shuffles with.
         recorded = job.store.lineage.members(job.store.lineage.runs(version)[-1], "validate")
-        offered = job.census.members("validate", job.erased)
+        offered = job.fit_data.members("validate", job.erased)
         then |= recipe["trainer"]["validation"] | {"validation rows": len(recorded)}
         now |= trainer["validation"] | {"validation rows": 0 if offered is None else len(offered)}
+    if job.follows_record:
+        return Finding.unless(
+            detail,
+            "the request struck the erased rows from a stream or a custom sampler, whose random "
+            "draws differ without them. Serve requests from data that lacks the rows",
+        )
     then, now = ({k: v for k, v in each.items() if k not in ignore} for each in (then, now))
     return Finding.unless(detail, settings.differences(then, now))
 

@@ -1,6 +1,7 @@
 """Whether a store bears out a receipt: its record of the request, and its files."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from lightning_unlearn.audit.batch_checks import tainted_runs
@@ -8,11 +9,11 @@ from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import Evidence, name_of, sha256
 from lightning_unlearn.errors import counted
 from lightning_unlearn.requests.receipts import journalled_fields, objects_on_disk
-from lightning_unlearn.requests.signing import canonical
-from lightning_unlearn.requests.sweep import stage_role
 from lightning_unlearn.store import Model
 from lightning_unlearn.store.ledger import Entry
-from lightning_unlearn.store.records import Records
+from lightning_unlearn.store.records import INPUTS, Records
+from lightning_unlearn.store.roles import stage_role
+from lightning_unlearn.store.signatures import canonical
 
 
 def check_record(evidence: Evidence) -> str:
@@ -28,11 +29,13 @@ def check_record(evidence: Evidence) -> str:
             f"The journal ends before entry {head + 1}, which closes the request. It was "
             "truncated, or the request was interrupted and has to be repeated."
         )
-    closing = evidence.entries[head]
+    # Requests that were served together are signed at one head, and closed one after another.
     expected = {"request": receipt["request"], "digest": sha256(canonical(receipt))}
-    if (closing.kind, closing.payload) != ("request.closed", expected):
-        raise Finding(f"Journal entry {head + 1} does not hold this receipt's hash.")
-    return f"The receipt agrees with the journal, and entry {head + 1} holds its hash."
+    for closing in takewhile(lambda entry: entry.kind == "request.closed", evidence.entries[head:]):
+        if closing.payload == expected:
+            entry = closing.sequence
+            return f"The receipt agrees with the journal, and entry {entry} holds its hash."
+    raise Finding(f"Journal entry {head + 1} does not hold this receipt's hash.")
 
 
 def _require_version(service: dict[str, Any], model: Model) -> None:
@@ -74,13 +77,14 @@ def _blobs(records: Records) -> Iterator[str | None]:
     yield from (*records.tokens["sample"], *records.tokens["subject"])
     yield from (*records.links, *records.packs)
     for run in records.runs.values():
-        yield from (run.members, run.val_members, run.trained, run.validated)
+        yield from (run.members, run.val_members, run.trained, run.validated, *run.reads)
         yield from (visits.blob for visits in run.visits)
     for listing in (*records.requests.values(), *records.readmissions):
         yield from (vars(listing)["samples"], vars(listing)["subjects"])
     for sighting in records.sightings:
         yield from (sighting.fingerprints, sighting.names)
-    yield from (model.forgotten for model in records.models.values())
+    for model in records.models.values():
+        yield from (model.forgotten, model.recipe.get(INPUTS))
 
 
 def check_purge(evidence: Evidence) -> str:

@@ -9,29 +9,30 @@ import numpy as np
 import torch
 from torch import nn
 
+from lightning_unlearn._data.loaders import is_stream
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._lightning.sources import Sources
+from lightning_unlearn._runtime.randomness import isolated
+from lightning_unlearn._weights.hashes import State, weights_hash
+from lightning_unlearn._weights.stored import copied, put_weights, state_of
 from lightning_unlearn.audit.rehearsal import Builder, Rehearsal, independent_seeds, rehearsing
 from lightning_unlearn.errors import UnlearnError, counted, warn
 from lightning_unlearn.evaluation import likelihood_ratio
-from lightning_unlearn.evaluation.collecting import collect, scoring
-from lightning_unlearn.evaluation.isolation import in_eval_mode, own_randomness
 from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
 from lightning_unlearn.evaluation.models import Models
 from lightning_unlearn.evaluation.readings import Kind, check_task, scorer_for
-from lightning_unlearn.functional.weights import State, weights_hash
+from lightning_unlearn.evaluation.score_pass import collect, scoring
+from lightning_unlearn.evaluation.side_effects import in_eval_mode, own_randomness
 from lightning_unlearn.methods import Method, resolve_method
+from lightning_unlearn.methods._approximate.row_finder import RowFinder
+from lightning_unlearn.methods._approximate.selection import Share
+from lightning_unlearn.methods._approximate.tracked import TrackedUpdate
+from lightning_unlearn.methods._update_choice import update_for
 from lightning_unlearn.methods.approximate import GuidedMethod
 from lightning_unlearn.methods.base import ExactMethod
-from lightning_unlearn.methods.serving.rows import RowFinder
-from lightning_unlearn.methods.serving.selection import Share
-from lightning_unlearn.methods.serving.tracked import TrackedWork
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.store import Erased
 from lightning_unlearn.store.numbers import Numbers, union, within
-from lightning_unlearn.training.children import Sources
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.loaders import is_stream
-from lightning_unlearn.training.randomness import isolated
-from lightning_unlearn.training.stored_weights import copied, put_weights, state_of
 
 
 def ulira_attack(
@@ -54,14 +55,31 @@ def ulira_attack(
     """Can an attacker tell rows that ``method`` unlearned from rows that were never trained on?
 
     Each shadow model repeats the recorded training with a random half of the rows, and then
-    unlearns that half. Nothing is published or recorded. The other arguments are those of
-    ``retrain_references`` and ``evaluate``.
+    unlearns that half. Nothing is published or recorded.
 
     Args:
-        trainer: With the callback and the settings of the recorded fit.
-        ids, subjects: Training rows that are not erased.
+        trainer: A Trainer with the callback and the settings of the recorded fit.
+        ids: The rows to attack. They must be training rows that are not erased.
         method: As for ``trainer.unlearn``. ``None`` unlearns nothing: the attack at its strongest.
+        subjects: People or sources whose rows are attacked, besides ``ids``.
         shadows: An even number from 6. Each costs a full training and one run of the method.
+        seed: Decides each shadow model's half of the rows, and its randomness in training.
+        start: Builds the module anew, so that each shadow model has its own starting weights.
+        model: The architecture. By default, the module of the Trainer's last fit.
+        task: The loss and the predictions, as for ``evaluate``.
+        kind: How the outputs are read, as for ``evaluate``.
+        train_dataloaders: The training data. By default, that of the Trainer's last fit.
+        val_dataloaders: The validation data, likewise. A method's goal uses it as held-out data.
+        datamodule: The data as a ``LightningDataModule``, in place of loaders.
+        waive: Checks of the inputs to overrule, as for ``trainer.unlearn``.
+
+    Returns:
+        How well the attack did, overall and for each row. It describes the method, and not one
+        model's weights.
+
+    Raises:
+        UnlearnError: If a row is erased or absent from the data, fewer than two were trained on,
+            the model was trained on several loaders at once, or the method cannot serve it.
     """
     check_task(task, kind)
     likelihood_ratio.check_shadows(shadows)
@@ -73,7 +91,7 @@ def ulira_attack(
     ) as rehearsal:
         job = rehearsal.job
         # Preparing refuses a method that cannot serve this model, and guards a user's own.
-        work = None if chosen is None else chosen.prepare(job)
+        work = None if chosen is None else update_for(job, chosen)
         name, chosen = (work.service.method, work.method) if work else ("no unlearning", None)
         rows = _Rows.of(job)
         halves = likelihood_ratio.paired_halves(len(rows.samples), shadows, seed)
@@ -108,15 +126,15 @@ class _Rows:
 
     @classmethod
     def of(cls, job: Job) -> "_Rows":
-        census, lineage = job.census, job.store.lineage
+        fit_data, lineage = job.fit_data, job.store.lineage
         if erased := len(within(job.own.samples, job.store.erasures.all().barred)):
             raise UnlearnError(
                 f"{counted(erased, 'row')} of those given cannot be attacked: shadow models would "
                 "train on them, and they are erased. Pass other rows like them."
             )
-        if len(census.train) != 1:
+        if len(fit_data.train) != 1:
             raise UnlearnError(
-                f"The model was trained on {len(census.train)} loaders at once, so its rows "
+                f"The model was trained on {len(fit_data.train)} loaders at once, so its rows "
                 "cannot be scored one by one. Use evaluate's loss attack instead."
             )
         wanted = within(job.own.samples, union(map(lineage.used, job.trained_runs)))
@@ -126,18 +144,18 @@ class _Rows:
                 f"{job.record.label!r} was trained on. Each shadow model takes half, so pass at "
                 "least 2; a hundred give a useful interval."
             )
-        [loader] = census.train
-        finder = RowFinder(job, census, sum(run.samples_trained for run in job.trained_runs))
+        [loader] = fit_data.train
+        finder = RowFinder(job, fit_data, sum(run.samples_trained for run in job.trained_runs))
         with isolated(job.sources), own_randomness(0):
             batches = list(finder.collect([loader], wanted).loader)
         if is_stream(loader):
-            gate = census.gate("train", job.erased)
+            gate = fit_data.gate("train", job.erased)
             assert gate is not None
             ids = [each for batch in batches for each in gate.read(batch).ids]
         else:
             [(_, indices)] = job.indices_of(wanted)
-            positions = census.catalogue.rows.positions(loader.dataset)[indices]
-            ids = [census.catalogue.ids[position] for position in positions]
+            positions = fit_data.catalogue.rows.positions(loader.dataset)[indices]
+            ids = [fit_data.catalogue.ids[position] for position in positions]
         samples, places = np.unique(job.store.registry.numbers("sample", ids), return_index=True)
         if absent := len(wanted) - len(samples):
             raise UnlearnError(
@@ -183,7 +201,7 @@ def _shadow(
     # A copy keeps the module and the data that the job has already set up.
     request = copy.copy(job)
     request.own = _as_erased(job, samples[half])
-    work = _ShadowWork(request, method)
+    work = _ShadowUpdate(request, method)
     work.check()
     job.findings.settle()
     shadow = rehearsal.train(left_out, seed)
@@ -195,7 +213,7 @@ def _as_erased(job: Job, samples: Numbers) -> Erased:
     return job.store.erasures.of_tokens(tokens, tokens[:0])
 
 
-class _ShadowWork(TrackedWork):
+class _ShadowUpdate(TrackedUpdate):
     """A request's own choice of data, device and precision, on a shadow model's weights."""
 
     _parts: Mapping[int | None, nn.Module] | None = None

@@ -2,24 +2,38 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_unlearn.audit import batch_checks, commitments, history, store_checks, weights_check
-from lightning_unlearn.audit.checks import REPLAY_CHECKS, Check, Finding, Verification, run_check
+from lightning_unlearn.audit.certificate_checks import (
+    check_issued_from,
+    check_person,
+    statements_of,
+)
+from lightning_unlearn.audit.checks import (
+    MALFORMED,
+    REPLAY_CHECKS,
+    Check,
+    Finding,
+    Verification,
+    run_check,
+)
 from lightning_unlearn.audit.coverage import check_coverage
 from lightning_unlearn.audit.evidence import Evidence, open_evidence
 from lightning_unlearn.audit.limits import limits_of, why_no_replay
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests import UnlearnResult
-from lightning_unlearn.requests.keys import PublicKeySource, read_public_key, signer_of
+from lightning_unlearn.requests.isolation import stated_isolation
 from lightning_unlearn.requests.receipts import FORMAT, VERSION, read_receipt
-from lightning_unlearn.requests.signing import changed_fields, is_signed
-from lightning_unlearn.store import Store
+from lightning_unlearn.store import Store, certificates
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.journal import LEDGER_NAME
+from lightning_unlearn.store.keys import PublicKeySource, read_public_key, signer_of
+from lightning_unlearn.store.signatures import changed_fields, is_signed
 from lightning_unlearn.store.store import store_path
 
 if TYPE_CHECKING:
@@ -58,25 +72,39 @@ def verify(
 ) -> Verification:
     """Check a receipt's signature; with its store, the records; with a Trainer, the training.
 
-    Nothing is written to the store, and ``model`` keeps its weights.
+    Nothing is written to the store, and ``model`` keeps its weights. A certificate is checked too:
+    it needs only ``public_key``, and the id or subject that it should be for.
 
     Args:
-        receipt: A receipt's path, or the result that has it.
+        receipt: The path of a receipt or a certificate, or the result that has a receipt.
         store: By default the store that holds the receipt, else the Trainer's. ``False`` checks
             the receipt alone.
         public_key: The signer that you expect, as a key or its file. Without it the signer is
             unchecked.
-        ids, subjects: Those that the receipt should cover. It holds only their keyed hashes, so
-            this needs the store with its key.
-        trainer: Set up as for the fit, with our callback if rows have ids. The module and the
-            data are given as for ``trainer.unlearn``; a ``transformers.Trainer`` brings its own.
-        stages: Replay this many stages, drawn by lot, instead of all.
-        seed: For that draw. Choose it yourself, after the receipt was signed; by default it is
-            random.
+        ids: Samples that the receipt should cover. It holds only their keyed hashes, so this needs
+            the store with its key.
+        subjects: People or sources that it should cover, likewise.
+        trainer: A Trainer for the replay, set up as for the fit, with our callback if rows have
+            ids. A ``transformers.Trainer`` brings its own model and data.
+        model: The module for the replay. Build it with the fit's seed or pretrained weights, so
+            that the starting weights can be checked too.
+        train_dataloaders: The training data for the replay, with or without the erased rows.
+        val_dataloaders: The validation data, likewise.
+        datamodule: The data as a ``LightningDataModule``, in place of loaders.
+        stages: Replay this many stages, drawn at random, instead of all.
+        seed: The seed of that draw. Choose it yourself, after the receipt was signed. By default
+            it is random.
         waive: Checks of the inputs to overrule, as for ``trainer.unlearn``. The replay itself
             cannot be waived.
         require: Checks that have to pass, such as ``"signer"`` and ``"replay"``. One of these
             that cannot be run is inconclusive, so the result is not ``ok``.
+
+    Returns:
+        The outcome of each check. A false receipt gives failed checks, and not an exception.
+
+    Raises:
+        UnlearnError: If the receipt or the key cannot be read, the receipt's format is unknown,
+            the named store does not exist, or the arguments do not fit together.
     """
     path = _receipt_path(receipt)
     fields = read_receipt(path)
@@ -84,26 +112,33 @@ def verify(
     sources = (train_dataloaders, val_dataloaders, datamodule)
     _check_replay_arguments(trainer, [model, *sources, stages, seed], stages, seed)
     folder = _find_store(path, store)
+    ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
+    required = _required_checks(require, has_names=bool(ids or subjects))
+    signature = run_check("signature", "receipt", partial(_check_signature, fields))
+    signer = run_check("signer", "receipt", partial(_check_signer, fields, pinned))
+    verification = Verification([signature, signer], str(path.resolve()))
+    if certificates.is_certificate(fields):
+        if trainer is not None:
+            raise UnlearnError(f"{path} is a certificate. To replay, give the request's receipt.")
+        _add_certificate_checks(verification, fields, path, folder, ids, subjects)
+        return _with_required(verification, required)
     replay = None if trainer is None else _replay_by(trainer, model, sources, stages, seed, waive)
     if replay and folder is None:
         folder = _store_for_replay(path, store, replay.trainer, replay.module)
-    ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
     asked: _Checks = {"coverage": partial(check_coverage, ids, subjects)} if ids or subjects else {}
-    required = _required_checks(require, has_names=bool(asked))
     if asked and folder is None:
         raise UnlearnError(
             "Ids and subjects can be compared with a receipt only through its store's key. Give "
             "the store, or leave them out."
         )
-    signature = run_check("signature", "receipt", partial(_check_signature, fields))
-    signer = run_check("signer", "receipt", partial(_check_signer, fields, pinned))
     if is_genuine := signature.status == "passed":
-        _require_known_format(fields, path)
+        _require_format(fields, path, FORMAT, VERSION)
     evidence, with_store = _check_store(fields, folder, _STORE_CHECKS | asked)
-    verification = Verification([signature, signer, *with_store], str(path.resolve()))
+    verification.checks += with_store
     if is_genuine:
         verification.guarantee, verification.signer = fields.get("guarantee"), fields["signer"]
         verification.notes = limits_of(fields, evidence)
+        verification.isolation, verification.compared = stated_isolation(fields)
     is_sound = all(verification[name].status == "passed" for name in ("history", "record"))
     if replay and evidence is not None and is_sound:
         verification.checks += replay.run_on_every_rank(evidence)
@@ -113,6 +148,41 @@ def verify(
         needs = "the Trainer, the module and the data" if trainer is None else "a sound record"
         cause = why_no_replay(fields) or f"It needs {needs}."
         verification.checks += [Check(name, "replay", "not run", cause) for name in REPLAY_CHECKS]
+    return _with_required(verification, required)
+
+
+def _add_certificate_checks(
+    verification: Verification,
+    fields: dict[str, Any],
+    path: Path,
+    folder: Path | None,
+    ids: list[str],
+    subjects: list[str],
+) -> None:
+    checks = verification.checks
+    if ids or subjects:
+        checks.append(
+            run_check("coverage", "receipt", partial(check_person, fields, ids, subjects))
+        )
+    checks.append(run_check("journal", "store", partial(check_issued_from, fields, folder)))
+    if verification["signature"].status == "passed":
+        _require_format(fields, path, certificates.FORMAT, certificates.VERSION)
+        verification.signer = fields["signer"]
+    # What it says must not be read as being about someone whom it is not for.
+    if verification.ok:
+        with suppress(*MALFORMED):
+            verification.notes, verification.outcome = statements_of(fields), fields["outcome"]
+            guarantees = {"erased": "exact", "not_used": "exact", "reduced": "approximate"}
+            verification.guarantee = guarantees.get(fields["outcome"], "none")
+
+
+def _with_required(verification: Verification, required: list[str]) -> Verification:
+    present = {check.name for check in verification.checks}
+    verification.checks += [
+        Check(name, "store", "not run", "It needs the request's receipt.")
+        for name in required
+        if name not in present
+    ]
     verification.checks = [
         replace(check, status="inconclusive", detail=f"Required, and not run. {check.detail}")
         if check.name in required and check.status == "not run"
@@ -143,8 +213,8 @@ def _check_replay_arguments(trainer: Any, others: list[Any], stages: Any, seed: 
 
 
 def _replay_by(trainer: Any, module: Any, sources: tuple[Any, ...], *options: Any) -> "Replay":
+    from lightning_unlearn._lightning.sources import Sources
     from lightning_unlearn.audit.replay import Replay
-    from lightning_unlearn.training.children import Sources
 
     if hasattr(trainer, "fit_loop"):
         return Replay(trainer, module, Sources(*sources), *options)
@@ -163,12 +233,12 @@ def _replay_by(trainer: Any, module: Any, sources: tuple[Any, ...], *options: An
 
 
 def _store_for_replay(receipt: Path, given: Any, trainer: Any, module: Any) -> Path | None:
-    from lightning_unlearn.training.tracking import tracking_of
+    from lightning_unlearn._learners.tracker import tracker_of
 
-    tracking = None if given is False else tracking_of(trainer, module)
-    if tracking is None:
+    tracker = None if given is False else tracker_of(trainer, module)
+    if tracker is None:
         raise UnlearnError("A replay needs the store that the receipt came from. Pass store=.")
-    return _find_store(receipt, tracking.path(trainer))
+    return _find_store(receipt, tracker.path(trainer))
 
 
 def _receipt_path(receipt: Any) -> Path:
@@ -221,11 +291,11 @@ def _check_signer(fields: dict[str, Any], pinned: str | None) -> str:
     return f"Signed by the expected key, {pinned}."
 
 
-def _require_known_format(fields: dict[str, Any], path: Path) -> None:
-    if (fields.get("format"), fields.get("version")) != (FORMAT, VERSION):
+def _require_format(fields: dict[str, Any], path: Path, name: str, version: int) -> None:
+    if (fields.get("format"), fields.get("version")) != (name, version):
         raise UnlearnError(
             f"{path} has the format {fields.get('format')!r}, version {fields.get('version')!r}. "
-            f"This lightning-unlearn reads {FORMAT!r}, version {VERSION}: upgrade it."
+            f"This lightning-unlearn reads {name!r}, version {version}: upgrade it."
         )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, sha256
-from lightning_unlearn.requests.sweep import MERGED, START, WEIGHTS, member_role, stage_role
-from lightning_unlearn.store import Model, Run, Store
+from lightning_unlearn.store import Model, RunRecord, Store
+from lightning_unlearn.store.roles import START, WEIGHTS, is_solved, member_role, stage_role
 
 Digests = dict[str, str | None]
 
@@ -51,9 +51,9 @@ def weight_roles(model: Model) -> list[str]:
     return sorted(roles, key=lambda role: int(role.partition("/")[2] or 0))
 
 
-def last_runs(store: Store, model: Model) -> dict[str, Run]:
-    """The run that should have written each weights file, by role. A ridge head has none."""
-    if model.recipe.get(MERGED):
+def last_runs(store: Store, model: Model) -> dict[str, RunRecord]:
+    """The run that should have written each weights file, by role. A solved model has none."""
+    if is_solved(model):
         return {}
     runs = sorted(store.lineage.runs(model), key=lambda run: (run.slice or 0, run.id))
     return {WEIGHTS if run.shard is None else member_role(run.shard): run for run in runs}

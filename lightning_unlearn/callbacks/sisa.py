@@ -6,18 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from lightning_unlearn.callbacks.base import TrackingCallback
+from lightning_unlearn._data.catalogue import IdColumns
+from lightning_unlearn._learners.tracker import Tracker
+from lightning_unlearn.callbacks.base import LearnerCallback
 from lightning_unlearn.sisa.ensemble import Aggregate
-from lightning_unlearn.sisa.fitting import ShardedFit
 from lightning_unlearn.sisa.plan import Reusing, Sharding
-from lightning_unlearn.sisa.serving import EnsembleUse
 from lightning_unlearn.store import Store
-from lightning_unlearn.training.census import Naming
-from lightning_unlearn.training.settings import note_fit_end
-from lightning_unlearn.training.tracking import Tracking
 
 
-class SISACallback(TrackingCallback):
+class SISACallback(LearnerCallback):
     """Makes ``trainer.fit`` train one isolated model a shard, with a checkpoint a slice.
 
     It records all that ``LineageCallback`` does, and takes the same arguments. After the fit the
@@ -37,6 +34,9 @@ class SISACallback(TrackingCallback):
         data_parallel: Under DDP, train each shard on all ranks together, instead of giving each
             rank whole shards. The weights then depend on the number of ranks.
         schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard.
+
+    Raises:
+        UnlearnError: If a number or an option is not valid.
     """
 
     def __init__(
@@ -61,59 +61,5 @@ class SISACallback(TrackingCallback):
         sharding = Sharding(
             shards, slices, seed, schedule_steps, aggregate, erasure_risk, reuse, data_parallel
         )
-        naming = Naming(ids, subjects, val_ids, val_subjects)
-        super().__init__(Tracking(store, name, naming, sharding, model_factory))
-        self._fit: ShardedFit | None = None
-        self._use: EnsembleUse | None = None
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._fit = ShardedFit(
-                self.begin_fit(trainer, pl_module), self.tracking, trainer, pl_module
-            )
-        else:
-            self._use = EnsembleUse(self.existing_store(trainer), self.tracking, trainer)
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.on_fit_start()
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin_use(pl_module)
-
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin_use(pl_module)
-
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin_use(pl_module)
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._check_step()
-
-    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._check_step()
-
-    def on_predict_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._check_step()
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(trainer)
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(trainer)
-
-    def _begin_use(self, module: Any) -> None:
-        if self._use:
-            self._use.begin(module)
-
-    def _check_step(self) -> None:
-        if self._use:
-            self._use.check_step()
-
-    def _close(self, trainer: Any) -> None:
-        if self._fit:
-            self._fit.close()
-        note_fit_end(trainer)
-        if self._use:
-            self._use.close()
-        self._fit = self._use = None
+        id_columns = IdColumns(ids, subjects, val_ids, val_subjects)
+        super().__init__(Tracker(store, name, id_columns, sharding, model_factory))

@@ -12,7 +12,19 @@ from lightning_unlearn.cli.output import BAD_INPUT, print_error
 from lightning_unlearn.errors import UnlearnError
 
 # Each module has a typer.Typer called `app`, and imports torch only inside its commands.
-_MODULES = ("status", "trace", "verify", "report", "manage", "yolo", "mpu")
+_MODULES = (
+    "status",
+    "queue",
+    "serve",
+    "trace",
+    "verify",
+    "check",
+    "plan",
+    "report",
+    "manage",
+    "yolo",
+    "mpu",
+)
 
 
 class _Commands(TyperGroup):
@@ -51,9 +63,9 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Inspect a lightning-unlearn store, manage its requests and verify receipts.
+    """Take erasure requests, serve them, and verify receipts and certificates.
 
-    Exit status: 0 fine, 1 a check failed, 2 bad input.
+    Exit status: 0 fine, 1 a check failed or a request still waits, 2 bad input.
     """
 
 
@@ -62,4 +74,12 @@ for _name in _MODULES:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the ``lightning-unlearn`` command.
+
+    Args:
+        arguments: The words after the command's name. By default, those of this process.
+
+    Raises:
+        SystemExit: Always. Its status is 0 if all is fine, 1 if a check failed, 2 for bad input.
+    """
     app(arguments, prog_name="lightning-unlearn")

@@ -4,16 +4,17 @@ from typing import Annotated
 
 import typer
 
-from lightning_unlearn.cli import id_options
+from lightning_unlearn.cli.id_options import NOTHING_TO_DO, IdOptions, IdsArgument
+from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import (
     DEFAULT_STORE,
     JsonOption,
     StoreOption,
-    print_json,
-    print_note,
-    print_text,
+    print_answer,
 )
 from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.store import Store
+from lightning_unlearn.store.id_files import did_you_mean
 
 app = typer.Typer()
 
@@ -28,27 +29,19 @@ def cancel(
 
     Its samples may be trained on again, unless another request covers them.
     """
-    from lightning_unlearn.store import Store
-
     Store(store).cancel(request)
-    if as_json:
-        print_json({"cancelled": request})
-    else:
-        print_text(f"Request {request} is cancelled.")
+    print_answer({"cancelled": request}, f"Request {request} is cancelled.", as_json=as_json)
 
 
 @app.command()
+@with_option_groups
 def readmit(
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="Why, for the journal: renewed consent, say.")
     ],
-    ids: id_options.IdsArgument = None,
-    subjects: id_options.SubjectOption = None,
-    ids_file: id_options.IdsFileOption = None,
-    subjects_file: id_options.SubjectsFileOption = None,
-    column: id_options.ColumnOption = None,
-    sheet: id_options.SheetOption = None,
-    header: id_options.HeaderOption = None,
+    ids: IdsArgument = None,
+    *,
+    listed: IdOptions,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,25 +49,19 @@ def readmit(
 
     Weights that saw them before the erasure stay tainted. All are readmitted, or none.
     """
-    from lightning_unlearn.store import Store
-    from lightning_unlearn.store.id_files import did_you_mean, select
-
     opened = Store(store)
-    chosen = select(
-        opened, ids, subjects, ids_file, subjects_file, column=column, sheet=sheet, header=header
-    )
-    for note in chosen.notes:
-        print_note(note)
+    chosen = listed.read(ids, opened)
+    answer = {"readmitted": {"ids": chosen.ids, "subjects": chosen.subjects}}
+    if not (chosen.ids or chosen.subjects):
+        print_answer(answer, NOTHING_TO_DO, as_json=as_json)
+        return
     try:
         opened.readmit(chosen.ids, subjects=chosen.subjects, reason=reason)
     except UnlearnError as error:
         question = did_you_mean(opened, chosen.ids, chosen.subjects)
         raise UnlearnError(f"{error} {question}".strip()) from error
-    if as_json:
-        print_json({"readmitted": {"ids": chosen.ids, "subjects": chosen.subjects}})
-    else:
-        counts = counted(len(chosen.ids), "id"), counted(len(chosen.subjects), "subject")
-        print_text(f"Readmitted {' and '.join(counts)}.")
+    counts = counted(len(chosen.ids), "id"), counted(len(chosen.subjects), "subject")
+    print_answer(answer, f"Readmitted {' and '.join(counts)}.", as_json=as_json)
 
 
 @app.command()
@@ -89,13 +76,9 @@ def retire(
 
     This cannot be undone. Your own checkpoints and exports are left as they are.
     """
-    from lightning_unlearn.store import Store
-
     opened = Store(store)
     labels = {model.id: model.label for model in opened.models()}
     opened.retire(name)
     retired = [label for number, label in labels.items() if not opened.lineage.model(number).live]
-    if as_json:
-        print_json({"retired": retired})
-    else:
-        print_text(f"Retired {', '.join(retired)}. Delete your own copies of those weights too.")
+    text = f"Retired {', '.join(retired)}. Delete your own copies of those weights too."
+    print_answer({"retired": retired}, text, as_json=as_json)

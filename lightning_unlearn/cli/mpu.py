@@ -1,22 +1,23 @@
 """``mpu``: the server's and the client's turns in a round, each a process of its own."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lightning_unlearn.cli import id_options
+from lightning_unlearn.cli.id_options import NOTHING_TO_DO, IdOptions
+from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import (
     CHECK_FAILED,
     DEFAULT_STORE,
     JsonOption,
     StoreOption,
-    print_json,
-    print_note,
-    print_text,
+    print_answer,
 )
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store import Store
+from lightning_unlearn.store.id_files import NamedIds
 
 if TYPE_CHECKING:
     from lightning_unlearn.requests import UnlearnResult
@@ -40,17 +41,27 @@ def _file(text: str) -> Any:
 
 Model = Annotated[Path, _folder("The model, as first saved or after any round.")]
 Name = Annotated[str, _option("TEXT", "The model's name in the store.")]
-Prompt = Annotated[str, _option("COLUMN", "The rows' prompts.")]
-Answer = Annotated[str, _option("COLUMN", "The rows' answers.")]
-Messages = Annotated[str | None, _option("COLUMN", "Chat messages, in place of those two.")]
-Text = Annotated[str | None, _option("COLUMN", "Plain text, in place of those two.")]
-Template = Annotated[
-    str | None, _option("TEXT", "Text around {prompt}, as in training. Default: the chat template.")
-]
-BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Rows a batch.")]
+
+
+@dataclass
+class _RowOptions:
+    """How a file of rows becomes batches."""
+
+    prompt: Annotated[str, _option("COLUMN", "The rows' prompts.")] = "question"
+    answer: Annotated[str, _option("COLUMN", "The rows' answers.")] = "answer"
+    messages: Annotated[str | None, _option("COLUMN", "Chat messages, in place of those two.")] = (
+        None
+    )
+    text: Annotated[str | None, _option("COLUMN", "Plain text, in place of those two.")] = None
+    template: Annotated[
+        str | None,
+        _option("TEXT", "Text around {prompt}, as in training. Default: the chat template."),
+    ] = None
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Rows a batch.")] = 8
 
 
 @app.command()
+@with_option_groups
 def publish(
     out: Annotated[Path, typer.Argument(help="The folder for the copies.")],
     model: Model,
@@ -64,12 +75,8 @@ def publish(
     ids: Annotated[
         list[str] | None, typer.Option("--id", metavar="ID", help="A sample that will be erased.")
     ] = None,
-    subjects: id_options.SubjectOption = None,
-    ids_file: id_options.IdsFileOption = None,
-    subjects_file: id_options.SubjectsFileOption = None,
-    column: id_options.ColumnOption = None,
-    sheet: id_options.SheetOption = None,
-    header: id_options.HeaderOption = None,
+    *,
+    listed: IdOptions,
     record_unknown: Annotated[
         bool, typer.Option("--record-unknown", help="Bar ids that the store never saw.")
     ] = False,
@@ -78,15 +85,13 @@ def publish(
     as_json: JsonOption = False,
 ) -> None:
     """The server opens a round, and writes the copies to send."""
-    from lightning_unlearn.mpu import MPUServer, inputs
-    from lightning_unlearn.store.id_files.selection import Selection, select
+    chosen = listed.read(ids) if ids or listed.given else NamedIds()
+    if listed.given and not (chosen.ids or chosen.subjects):
+        print_answer({"copies": []}, NOTHING_TO_DO, as_json=as_json)
+        return
 
-    chosen = Selection()
-    if ids or subjects or ids_file or subjects_file:
-        reading = {"column": column, "sheet": sheet, "header": header}
-        chosen = select(None, ids, subjects, ids_file, subjects_file, **reading)
-    for note in chosen.notes:
-        print_note(note)
+    from lightning_unlearn.mpu import MPUServer, inputs
+
     server = MPUServer(
         inputs.load_model(model),
         store,
@@ -99,13 +104,12 @@ def publish(
     folders = server.publish(
         out, chosen.ids, subjects=chosen.subjects, unknown="record" if record_unknown else "raise"
     )
-    if as_json:
-        print_json({"copies": folders})
-    else:
-        print_text(f"Published {len(folders)} copies. Send the folder {out} to the client.")
+    text = f"Published {len(folders)} copies. Send the folder {out} to the client."
+    print_answer({"copies": folders}, text, as_json=as_json)
 
 
 @app.command()
+@with_option_groups
 def unlearn(
     copies: Annotated[Path, typer.Argument(help="The folder that the server sent.")],
     updates: Annotated[Path, typer.Argument(help="The folder to send back.")],
@@ -118,12 +122,8 @@ def unlearn(
         typer.Option("--set", metavar="NAME=VALUE", help="A method's setting. May be repeated."),
     ] = None,
     tokenizer: Annotated[Path | None, _folder("In place of the one in the copies.")] = None,
-    prompt: Prompt = "question",
-    answer: Answer = "answer",
-    messages: Messages = None,
-    text: Text = None,
-    template: Template = None,
-    batch_size: BatchSize = 8,
+    *,
+    layout: _RowOptions,
     device: Annotated[str | None, _option("NAME", "Default: CUDA if there is one.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -135,10 +135,9 @@ def unlearn(
 
     chosen = inputs.method_from(method, settings or ())
     own = inputs.own_tokenizer(tokenizer) if tokenizer else inputs.tokenizer_of_copies(copies)
-    task = _task(own, tokenizer, template)
-    columns = {"prompt": prompt, "answer": answer, "messages": messages, "text": text}
+    task = _task(own, tokenizer, layout.template)
     files = {"forget": forget, "retain": retain, "held_out": held_out}
-    data = {key: _loader(task, path, batch_size, columns) for key, path in files.items() if path}
+    data = {key: _loader(task, path, layout) for key, path in files.items() if path}
     result = MPUClient(chosen, **data, task=task, device=device).run(copies, updates)
     _show(result, as_json)
     if result.status == "target_missed":
@@ -146,6 +145,7 @@ def unlearn(
 
 
 @app.command()
+@with_option_groups
 def apply(
     updates: Annotated[Path, typer.Argument(help="The folder that the client sent.")],
     model: Model,
@@ -158,12 +158,8 @@ def apply(
     max_utility_drop: Annotated[
         float, _option("DROP", "By how much their mean probability a token may fall.")
     ] = 0.05,
-    prompt: Prompt = "question",
-    answer: Answer = "answer",
-    messages: Messages = None,
-    text: Text = None,
-    template: Template = None,
-    batch_size: BatchSize = 8,
+    *,
+    layout: _RowOptions,
     purge: Annotated[
         bool, typer.Option("--purge", help="Delete the tensors of the copies and updates.")
     ] = False,
@@ -178,9 +174,8 @@ def apply(
         _require_empty(save)
     tokenizer, utility = inputs.own_tokenizer(model), None
     if utility_data is not None:
-        task = _task(tokenizer, model, template)
-        columns = {"prompt": prompt, "answer": answer, "messages": messages, "text": text}
-        loader = _loader(task, utility_data, batch_size, columns)
+        task = _task(tokenizer, model, layout.template)
+        loader = _loader(task, utility_data, layout)
 
         def utility(scored: Any) -> float:
             total = sum(float((-task.score(scored, batch).loss).exp().sum()) for batch in loader)
@@ -217,16 +212,14 @@ def export(
 ) -> None:
     """The server saves the store's current weights, for from_pretrained."""
     from lightning_unlearn.mpu import MPUServer, inputs
-    from lightning_unlearn.store import Store
 
     _require_empty(out)
     record = Store(store).lineage.require(name)
     current = MPUServer(inputs.load_model(model), store, name=name).model
     _save(current, inputs.own_tokenizer(model), out, store)
-    if as_json:
-        print_json({"saved": out, "weights": record.weights})
-    else:
-        print_text(f"Saved {name!r} in {out}.")
+    print_answer(
+        {"saved": out, "weights": record.weights}, f"Saved {name!r} in {out}.", as_json=as_json
+    )
 
 
 def _task(tokenizer: Any, source: Path | None, template: str | None) -> Any:
@@ -241,12 +234,13 @@ def _task(tokenizer: Any, source: Path | None, template: str | None) -> Any:
     return CausalLMTask(tokenizer, template=template)
 
 
-def _loader(task: Any, path: Path, batch_size: int, columns: dict[str, str | None]) -> Any:
+def _loader(task: Any, path: Path, layout: _RowOptions) -> Any:
     from lightning_unlearn.integrations.huggingface import read_rows
 
     rows = read_rows(path)
+    columns = {name: getattr(layout, name) for name in ("prompt", "answer", "messages", "text")}
     try:
-        return task.loader(rows, batch_size, **columns)
+        return task.loader(rows, layout.batch_size, **columns)
     except UnlearnError as error:
         raise UnlearnError(f"{path}: {error}") from error
 
@@ -263,7 +257,5 @@ def _save(model: Any, tokenizer: Any, folder: Path, store: Path) -> None:
 
 
 def _show(result: "UnlearnResult", as_json: bool) -> None:
-    if as_json:
-        print_json({f.name: getattr(result, f.name) for f in fields(result) if f.name != "model"})
-    else:
-        print_text(result)
+    facts = {f.name: getattr(result, f.name) for f in fields(result) if f.name != "model"}
+    print_answer(facts, result, as_json=as_json)

@@ -48,6 +48,14 @@ def print_json(value: Any) -> None:
     typer.echo(json.dumps(value, indent=2, default=str))
 
 
+def print_answer(value: Any, text: object, *, as_json: bool) -> None:
+    """Print ``value`` for a program, or ``text`` for a person."""
+    if as_json:
+        print_json(value)
+    else:
+        print_text(text)
+
+
 def print_error(message: str, *, as_json: bool) -> None:
     print_note(f"Error: {message}")
     if as_json:

@@ -1,7 +1,7 @@
 """``lightning-unlearn report``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,10 +9,10 @@ from lightning_unlearn.cli.output import (
     CHECK_FAILED,
     DEFAULT_STORE,
     JsonOption,
-    print_json,
-    print_text,
+    print_answer,
 )
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.store import Store
 
 app = typer.Typer()
 
@@ -32,8 +32,11 @@ def report(
         ),
     ] = None,
     request: Annotated[
-        int | None, typer.Option(metavar="N", help="Take this request's latest receipt.")
+        int | None, typer.Option(metavar="N", help="Report on this request.")
     ] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Write the page on all requests, deadlines and models.")
+    ] = False,
     evaluation: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What Evaluation.to_json saved.")
     ] = None,
@@ -41,49 +44,60 @@ def report(
         str | None, typer.Option(metavar="KEY", help="The signer to expect, as for verify.")
     ] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the page.")
+        Path,
+        typer.Option("--output", "--out", "-o", metavar="FILE", help="Where to write the page."),
     ] = Path("report.html"),
     as_json: JsonOption = False,
 ) -> None:
-    """Write one HTML page on a request, an evaluation, or both.
+    """Write one HTML page on a request, an evaluation or both, or on the whole store.
 
     It verifies the receipt as far as the store allows. With --evaluation alone, the page holds only
     the measurements. Exit status 1: a check failed, or the model is under- or over-forgotten.
     """
     from lightning_unlearn.audit.verification import verify
-    from lightning_unlearn.report import write_report
+    from lightning_unlearn.report import write_overview, write_report
     from lightning_unlearn.report.files import read_evaluation
 
     if receipt and request is not None:
         raise UnlearnError("Give a receipt or --request, not both.")
+    if whole:
+        if receipt or evaluation or request is not None:
+            raise UnlearnError("--all covers the whole store. Give it no receipt or other option.")
+        path = write_overview(output, store or DEFAULT_STORE)
+        print_answer({"report": path, "ok": True}, f"Report: {path}", as_json=as_json)
+        return
     measured = read_evaluation(evaluation) if evaluation else None
     if not receipt and (store or request is not None or not measured):
         receipt = _latest_receipt(store or DEFAULT_STORE, request)
     verification = verify(receipt, store=store, public_key=public_key) if receipt else None
-    path = write_report(output, measured, result=receipt, store=store, verification=verification)
+    about: dict[str, Any] = {"result": receipt, "store": store}
+    if request is not None and not receipt:
+        about = {"request": request, "store": store or DEFAULT_STORE}
+    path = write_report(output, measured, verification=verification, **about)
     verdict = measured["verdict"] if measured else {}
     checks = None if verification is None else verification.summary()
     failed = verdict.get("outcome") in ("under_forgotten", "over_forgotten")
     failed |= verification is not None and not verification.ok
-    if as_json:
-        outcome = verdict.get("outcome")
-        print_json({"report": path, "ok": not failed, "verdict": outcome, "checks": checks})
-    else:
-        lines = {"Verdict": verdict.get("headline"), "Checks": checks, "Report": path}
-        print_text("\n".join(f"{title}: {text}" for title, text in lines.items() if text))
+    lines = {"Verdict": verdict.get("headline"), "Checks": checks, "Report": path}
+    print_answer(
+        {"report": path, "ok": not failed, "verdict": verdict.get("outcome"), "checks": checks},
+        "\n".join(f"{title}: {text}" for title, text in lines.items() if text),
+        as_json=as_json,
+    )
     if failed:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _latest_receipt(folder: Path, number: int | None) -> Path:
-    from lightning_unlearn.store import Store
-
+def _latest_receipt(folder: Path, number: int | None) -> Path | None:
+    """None for a request that has no receipt yet."""
     store = Store(folder)
     served = {each.id: each for each in store.records.requests.values() if each.receipts}
+    if number in store.records.requests and number not in served:
+        return None
     if not served or number not in (None, *served):
         raise UnlearnError(
             f"The store at {store.path} has no receipt"
             f"{'' if number is None else f' for request {number}'}. Requests that have one: "
-            f"{some(list(served)) or 'none'}. See 'lightning-unlearn status'."
+            f"{some(list(served)) or 'none'}. See 'status', or 'report --all'."
         )
     return store.receipts(served[max(served) if number is None else number])[-1]

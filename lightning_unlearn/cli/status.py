@@ -1,7 +1,8 @@
 """``status``: a store's models and requests."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -15,9 +16,10 @@ from lightning_unlearn.cli.output import (
     print_table,
     print_text,
 )
-
-if TYPE_CHECKING:
-    from lightning_unlearn.store import Erased, Model, Request, Store
+from lightning_unlearn.errors import counted, some
+from lightning_unlearn.store import Erased, Model, Request, Store
+from lightning_unlearn.store.backlog import Backlog, ModelLoad, duration
+from lightning_unlearn.store.dates import in_words
 
 app = typer.Typer()
 _DAY = 86_400
@@ -30,34 +32,53 @@ def status(
         float | None,
         typer.Option(min=0, metavar="DAYS", help="Exit with 1 if a request has waited longer."),
     ] = None,
+    fail_overdue: Annotated[
+        bool, typer.Option("--fail-overdue", help="Exit with 1 if a request is past its deadline.")
+    ] = False,
+    only_waiting: Annotated[
+        bool, typer.Option("--waiting", help="List only what waits, the most urgent first.")
+    ] = False,
+    sheet: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="FILE", help="Also write the requests as .xlsx or .csv."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List models and requests, and how long each open request has waited.
+    """List models and requests: what waits, what is overdue, and what serving it would cost.
 
-    A request is pending (it was interrupted: repeat the call), open (some model still holds the
-    data), done or cancelled.
+    A request is pending (it waits to be served, or was interrupted), open (it has a receipt, and
+    some model still holds the data), done or cancelled.
     """
-    from lightning_unlearn.store import Store
-
     opened = Store(store)
-    erased = opened.erasures.all()
-    models = [_describe_model(opened, model, erased) for model in opened.models()]
-    requests = [_describe_request(request) for request in opened.requests()]
+    backlog, erased = Backlog(opened), opened.erasures.all()
+    models = [_describe_model(opened, model, erased) for model in opened.lineage.live()]
+    listed = backlog.waiting if only_waiting else backlog.requests
+    requests = list(map(_describe_request, listed))
+    if sheet:
+        from lightning_unlearn.report import write_sheet
+
+        write_sheet(sheet, listed)
     if as_json:
-        print_json({"store": opened.path, "models": models, "requests": requests})
+        cost = list(map(_describe_load, backlog.loads))
+        print_json({"store": opened.path, "models": models, "requests": requests, "cost": cost})
     else:
         print_text(f"Store {opened.path}\n")
         _print_models(models)
         print_text()
         _print_requests(requests)
+        _print_backlog(backlog)
+    late = {"Overdue": [r["id"] for r in requests if r["overdue"] and fail_overdue]}
     if max_wait is not None:
-        late = [r["id"] for r in requests if (r["waiting_seconds"] or 0) > max_wait * _DAY]
-        if late:
-            print_note(f"Waiting for over {max_wait:g} days: request {', '.join(map(str, late))}.")
-            raise typer.Exit(CHECK_FAILED)
+        slow = [r["id"] for r in requests if (r["waiting_seconds"] or 0) > max_wait * _DAY]
+        late[f"Waiting for over {max_wait:g} days"] = slow
+    for cause, numbers in late.items():
+        if numbers:
+            print_note(f"{cause}: request {', '.join(map(str, numbers))}.")
+    if any(late.values()):
+        raise typer.Exit(CHECK_FAILED)
 
 
-def _describe_model(store: "Store", model: "Model", erased: "Erased") -> dict[str, Any]:
+def _describe_model(store: Store, model: Model, erased: Erased) -> dict[str, Any]:
     lineage = store.lineage
     held = len(lineage.held(model, erased))
     return {
@@ -73,17 +94,18 @@ def _describe_model(store: "Store", model: "Model", erased: "Erased") -> dict[st
     }
 
 
-def _describe_request(request: "Request") -> dict[str, Any]:
-    waiting = request.status in ("pending", "open")
+def _describe_request(request: Request) -> dict[str, Any]:
     waited = (datetime.now(UTC) - request.received).total_seconds()
+    return request.to_dict() | {"waiting_seconds": max(waited, 0.0) if request.waits else None}
+
+
+def _describe_load(load: ModelLoad) -> dict[str, Any]:
     return {
-        "id": request.id,
-        "status": request.status,
-        "received": request.received.isoformat(),
-        "waiting_seconds": max(waited, 0.0) if waiting else None,
-        "samples": request.samples,
-        "outstanding": request.outstanding,
-        "receipts": request.receipts,
+        "model": load.model.label,
+        "requests": load.requests,
+        "samples_retrained": load.visits,
+        "samples_full": load.full,
+        "seconds": load.seconds,
     }
 
 
@@ -115,28 +137,40 @@ def _print_requests(requests: list[dict[str, Any]]) -> None:
         print_text("No requests.")
         return
     print_table(
-        ["REQUEST", "STATUS", "RECEIVED (UTC)", "WAITING", "SAMPLES", "HELD BY", "LAST RECEIPT"],
+        [
+            *("REQUEST", "STATUS", "TICKET", "RECEIVED", "DUE"),
+            *("WAITING", "SAMPLES", "HELD BY", "LAST RECEIPT"),
+        ],
         [
             [
                 request["id"],
                 request["status"],
-                request["received"][:16].replace("T", " "),
-                _duration(request["waiting_seconds"]),
-                f"{request['samples']:,}",
+                request["ticket"],
+                request["received"][:10],
+                request["due"][:10] + (" OVERDUE" if request["overdue"] else ""),
+                None if (waited := request["waiting_seconds"]) is None else duration(waited),
+                f"{request['samples']:,}"
+                + (f" ({n:,} unknown)" if (n := request["unknown"]) else ""),
                 ", ".join(request["outstanding"]) or None,
-                f"receipts/{request['receipts'][-1].name}" if request["receipts"] else None,
+                f"receipts/{Path(request['receipts'][-1]).name}" if request["receipts"] else None,
             ]
             for request in requests
         ],
     )
 
 
-def _duration(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    minutes, seconds = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days or hours:
-        return f"{days} d {hours} h" if days else f"{hours} h {minutes} min"
-    return f"{minutes} min" if minutes else f"{seconds} s"
+def _print_backlog(backlog: Backlog) -> None:
+    if not backlog.waiting:
+        return
+    overdue, first = [r.id for r in backlog.waiting if r.overdue], backlog.waiting[0]
+    assert first.due is not None
+    late = f"{len(overdue):,} overdue (request {some(overdue, 10)})" if overdue else "none late"
+    print_text(
+        f"\nWaiting: {counted(len(backlog.waiting), 'request')}, {late}. The earliest deadline is "
+        f"{in_words(first.due)}.\n"
+    )
+    if backlog.loads:
+        print_table(
+            ["TO RETRAIN", "REQUESTS", "ESTIMATED COST"],
+            [[load.model.label, len(load.requests), load.cost or None] for load in backlog.loads],
+        )

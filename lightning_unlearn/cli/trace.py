@@ -1,40 +1,35 @@
 """``trace``: which models saw some ids or subjects."""
 
-from itertools import compress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from lightning_unlearn.cli import id_options
+from lightning_unlearn.cli.id_options import NOTHING_TO_DO, IdOptions, IdsArgument
+from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import (
     CHECK_FAILED,
     DEFAULT_STORE,
     JsonOption,
     StoreOption,
     print_json,
-    print_note,
     print_table,
     print_text,
 )
 from lightning_unlearn.errors import counted
-
-if TYPE_CHECKING:
-    from lightning_unlearn.store import Exposure, Store
-    from lightning_unlearn.store.ids import Kind
+from lightning_unlearn.store import Exposure, Store
+from lightning_unlearn.store.id_files import respellings, unknown_to
+from lightning_unlearn.store.ids import Kind
 
 app = typer.Typer()
 _SHOWN = 20
 
 
 @app.command()
+@with_option_groups
 def trace(
-    ids: id_options.IdsArgument = None,
-    subjects: id_options.SubjectOption = None,
-    ids_file: id_options.IdsFileOption = None,
-    subjects_file: id_options.SubjectsFileOption = None,
-    column: id_options.ColumnOption = None,
-    sheet: id_options.SheetOption = None,
-    header: id_options.HeaderOption = None,
+    ids: IdsArgument = None,
+    *,
+    listed: IdOptions,
     store: StoreOption = DEFAULT_STORE,
     check: Annotated[
         bool, typer.Option("--check", help="Exit with 1 unless every verdict is clean.")
@@ -53,22 +48,17 @@ def trace(
     \b
     Example: lightning-unlearn trace --store unlearn --ids-file list.xlsx --column id
     """
-    from lightning_unlearn.store import Store
-    from lightning_unlearn.store.id_files import select
-
     opened = Store(store)
-    chosen = select(
-        opened, ids, subjects, ids_file, subjects_file, column=column, sheet=sheet, header=header
-    )
+    chosen = listed.read(ids, opened)
     exposures = opened.trace(chosen.ids, chosen.subjects)
     unknown = [
         *_unknown(opened, "sample", "id", chosen.ids),
         *_unknown(opened, "subject", "subject", chosen.subjects),
     ]
-    for note in chosen.notes:
-        print_note(note)
     if as_json:
         print_json({"exposures": [vars(exposure) for exposure in exposures], "unknown": unknown})
+    elif not (chosen.ids or chosen.subjects):
+        print_text(NOTHING_TO_DO)
     else:
         _print_exposures(exposures)
         _print_unknown(unknown)
@@ -76,16 +66,13 @@ def trace(
         raise typer.Exit(CHECK_FAILED)
 
 
-def _unknown(store: "Store", kind: "Kind", noun: str, values: list[str]) -> list[dict[str, Any]]:
-    from lightning_unlearn.store.id_files import respellings
-    from lightning_unlearn.store.registry import UNKNOWN
-
-    missing = list(compress(values, store.registry.numbers(kind, values) == UNKNOWN))
+def _unknown(store: Store, kind: Kind, noun: str, values: list[str]) -> list[dict[str, Any]]:
+    missing = unknown_to(store, kind, values)
     suggestions = respellings(store, kind, missing)
     return [{noun: value, "suggestion": suggestions.get(value)} for value in missing]
 
 
-def _print_exposures(exposures: list["Exposure"]) -> None:
+def _print_exposures(exposures: list[Exposure]) -> None:
     if not exposures:
         print_text("The store has no models.")
         return
@@ -95,7 +82,7 @@ def _print_exposures(exposures: list["Exposure"]) -> None:
     )
 
 
-def _note(exposure: "Exposure") -> str:
+def _note(exposure: Exposure) -> str:
     parts = [
         exposure.subject and f"a subject with {counted(exposure.samples, 'sample')}",
         "treated by an approximate method" if exposure.forgotten else None,

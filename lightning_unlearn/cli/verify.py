@@ -1,25 +1,26 @@
-"""``verify``: check a receipt."""
+"""``verify``: check a receipt or a certificate."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lightning_unlearn.cli import id_options
+from lightning_unlearn.cli.id_options import IdOptions
+from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import (
     CHECK_FAILED,
     JsonOption,
-    print_json,
-    print_note,
-    print_text,
+    print_answer,
 )
+from lightning_unlearn.store.id_files import NamedIds
 
 app = typer.Typer()
 
 
 @app.command()
+@with_option_groups
 def verify(
-    receipt: Annotated[Path, typer.Argument(help="A receipt's JSON file.")],
+    receipt: Annotated[Path, typer.Argument(help="A receipt's or a certificate's JSON file.")],
     store: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The store. By default the one that holds the receipt."),
@@ -36,12 +37,8 @@ def verify(
         list[str] | None,
         typer.Option("--id", metavar="ID", help="A sample that it should cover. May be repeated."),
     ] = None,
-    subjects: id_options.SubjectOption = None,
-    ids_file: id_options.IdsFileOption = None,
-    subjects_file: id_options.SubjectsFileOption = None,
-    column: id_options.ColumnOption = None,
-    sheet: id_options.SheetOption = None,
-    header: id_options.HeaderOption = None,
+    *,
+    listed: IdOptions,
     require: Annotated[
         list[str] | None,
         typer.Option(
@@ -58,17 +55,12 @@ def verify(
     failed or was inconclusive. Replaying the training needs your module and data: use verify() in
     Python, or the verify subcommand of UnlearnCLI.
 
-    A receipt names nobody. To check whom it covers, give their ids or subjects.
+    A receipt names nobody. To check whom it covers, give their ids or subjects. A certificate
+    needs no store: give --public-key, and the --id or --subject that it should be for.
     """
     from lightning_unlearn import audit
-    from lightning_unlearn.store.id_files.selection import Selection, select
 
-    chosen = Selection()
-    if ids or subjects or ids_file or subjects_file:
-        reading = {"column": column, "sheet": sheet, "header": header}
-        chosen = select(None, ids, subjects, ids_file, subjects_file, **reading)
-    for note in chosen.notes:
-        print_note(note)
+    chosen = listed.read(ids) if ids or listed.given else NamedIds()
     verification = audit.verify(
         receipt,
         store=store,
@@ -77,9 +69,6 @@ def verify(
         subjects=chosen.subjects,
         require=require or (),
     )
-    if as_json:
-        print_json(verification.to_dict())
-    else:
-        print_text(verification)
+    print_answer(verification.to_dict(), verification, as_json=as_json)
     if not verification.ok:
         raise typer.Exit(CHECK_FAILED)

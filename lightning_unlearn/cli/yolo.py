@@ -15,10 +15,10 @@ from lightning_unlearn.cli.output import (
     DEFAULT_STORE,
     JsonOption,
     StoreOption,
+    print_answer,
     print_json,
     print_note,
     print_table,
-    print_text,
 )
 from lightning_unlearn.errors import UnlearnError
 
@@ -140,10 +140,13 @@ def trace(
     as_json: JsonOption = False,
 ) -> None:
     """Show which versions hold these images, and which models saw them."""
-    named = partial(_named, column=column, sheet=sheet, header=header)
-    found = _open(store).trace(
-        named(images, images_file), subjects=named(subjects, subjects_file), lookalikes=lookalikes
-    )
+    project, named = _open(store), partial(_named, column=column, sheet=sheet, header=header)
+    images, subjects = named(images, images_file), named(subjects, subjects_file)
+    if (images_file or subjects_file) and not (images or subjects):
+        empty = dict.fromkeys(("exposures", "images", "lookalikes", "unknown"), ())
+        print_answer({**empty, "hashes": {}}, id_options.NOTHING_TO_DO, as_json=as_json)
+        return
+    found = project.trace(images, subjects=subjects, lookalikes=lookalikes)
     answer = {
         "exposures": [vars(exposure) for exposure in found],
         "images": [vars(image) for image in found.images],
@@ -177,10 +180,14 @@ def unlearn(
 ) -> None:
     """Cut a version without these images, and retrain every model that they reached."""
     project, named = _open(store), partial(_named, column=column, sheet=sheet, header=header)
+    images, subjects = named(images, images_file), named(subjects, subjects_file)
+    if (images_file or subjects_file) and not (images or subjects):
+        print_answer({"status": "nothing_to_do"}, id_options.NOTHING_TO_DO, as_json=as_json)
+        return
     with _chatter_to_stderr():
         result = project.unlearn(
-            named(images, images_file),
-            subjects=named(subjects, subjects_file),
+            images,
+            subjects=subjects,
             dry_run=dry_run,
             purge=purge,
             unknown="record" if record else "raise",
@@ -215,7 +222,7 @@ def _named(given: list[str] | None, files: list[Path] | None, **table: Any) -> l
 
     named = list(given or ())
     for file in files or ():
-        listed = read_id_file(file, **table)
+        listed = read_id_file(file, allow_empty=True, **table)
         named += listed.values
         for note in listed.notes:
             print_note(note)
@@ -223,10 +230,7 @@ def _named(given: list[str] | None, files: list[Path] | None, **table: Any) -> l
 
 
 def _answer(answer: dict[str, Any], lines: list[str], as_json: bool) -> None:
-    if as_json:
-        print_json(answer)
-    else:
-        print_text("\n".join(lines))
+    print_answer(answer, "\n".join(lines), as_json=as_json)
 
 
 def _sizes(version: "Version") -> str:

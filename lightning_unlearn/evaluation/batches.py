@@ -1,12 +1,13 @@
 """Sets of samples as streams of batches, and the rows inside a batch."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import (
     DataLoader,
@@ -19,7 +20,16 @@ from torch.utils.data import (
 )
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import count_rows, map_fields
+from lightning_unlearn.functional.batches import (
+    Batch,
+    copied_batch,
+    count_rows,
+    map_fields,
+    map_tensors,
+)
+
+Samples: TypeAlias = Iterable[Batch] | Dataset[Any]
+"""A loader, a dataset, a list of batches, or a tuple of tensors with a row a sample."""
 
 BATCH_SIZE = 256
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -27,7 +37,7 @@ _IGNORED_LABEL = -100
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-def as_batches(name: str, data: Any) -> Iterable[Any]:
+def as_batches(name: str, data: object) -> Iterable[Batch]:
     """A loader or other iterable of batches as it is; a dataset or ``(x, y)`` in batches."""
     if isinstance(data, tuple) and data and all(isinstance(part, Tensor) for part in data):
         if len({part.shape[:1] for part in data}) > 1 or data[0].ndim == 0:
@@ -49,7 +59,7 @@ def as_batches(name: str, data: Any) -> Iterable[Any]:
     return data
 
 
-def dropped_rows(data: Iterable[Any]) -> int:
+def dropped_rows(data: Iterable[Batch]) -> int:
     """How many samples a loader with ``drop_last`` never yields."""
     if not (isinstance(data, DataLoader) and data.drop_last and data.batch_size):
         return 0
@@ -59,7 +69,7 @@ def dropped_rows(data: Iterable[Any]) -> int:
         return 0
 
 
-def dataset_rows(data: Iterable[Any]) -> set[tuple[int, int]]:
+def dataset_rows(data: Iterable[Batch]) -> set[tuple[int, int]]:
     """Which rows of which dataset a loader reads, where its sampler makes that plain."""
     if not isinstance(data, DataLoader) or data.batch_size is None:
         return set()
@@ -76,7 +86,7 @@ def dataset_rows(data: Iterable[Any]) -> set[tuple[int, int]]:
     return {(id(dataset), row) for row in rows}
 
 
-def has_rows(batch: Any) -> bool:
+def has_rows(batch: Batch) -> bool:
     try:
         return count_rows(batch) > 0
     except UnlearnError:
@@ -84,15 +94,16 @@ def has_rows(batch: Any) -> bool:
         return batch is not None
 
 
-def target_of(batch: Any) -> Any:
+def target_of(batch: Batch) -> Any:
     """The second item of a tuple, or the field of a mapping that has a label's usual name."""
     if isinstance(batch, Mapping):
         return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
     return batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
 
 
-def row_digests(batch: Any, size: int) -> list[bytes]:
+def row_digests(batch: Batch, size: int | None = None) -> list[bytes]:
     """A hash of each row without its padding, or nothing if the batch does not split into rows."""
+    size = count_rows(batch) if size is None else size
     columns: list[Any] = []
 
     def gather(value: Any, content: Tensor | None = None) -> None:
@@ -106,44 +117,34 @@ def row_digests(batch: Any, size: int) -> list[bytes]:
             columns.append(_cells(value, content))
 
     gather(batch)
-    digests = []
-    for row in zip(*columns, strict=True):
-        digest = hashlib.sha256()
-        for cell in row:
-            digest.update(cell)
-        digests.append(digest.digest()[:16])
-    return digests
+    return [hashlib.sha256(b"".join(row)).digest()[:16] for row in zip(*columns, strict=True)]
 
 
-def prepared(model: nn.Module, batch: Any, datamodule: Any = None) -> Any:
+def prepared(
+    model: nn.Module, batch: Batch, datamodule: LightningDataModule | None = None
+) -> Batch:
     """A copy of the batch on the model's device, after the transfer hooks that a Trainer runs."""
     tensors = chain(model.parameters(), model.buffers())
     device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     # An ensemble has no hooks of its own, but its members do.
-    owner: Any = next((m for m in model.modules() if hasattr(m, "on_after_batch_transfer")), None)
+    owner = next((m for m in model.modules() if hasattr(m, "on_after_batch_transfer")), None)
     if owner is None and datamodule is None:
-        return _map_tensors(batch, lambda tensor: tensor.to(device, copy=True))
+        return map_tensors(batch, lambda tensor: tensor.to(device, copy=True))
 
-    def hook(name: str) -> Any:
+    def hook(name: str) -> Callable[..., Batch]:
         return getattr(datamodule if owner is None or _overrides(datamodule, name) else owner, name)
 
-    batch = hook("on_before_batch_transfer")(_map_tensors(batch, torch.clone), 0)
+    batch = hook("on_before_batch_transfer")(copied_batch(batch), 0)
     return hook("on_after_batch_transfer")(hook("transfer_batch_to_device")(batch, device, 0), 0)
 
 
-def _overrides(datamodule: Any, name: str) -> bool:
+def _overrides(datamodule: LightningDataModule | None, name: str) -> bool:
     """Whether it has its own version of the hook, in either of Lightning's packages."""
     hook = getattr(datamodule, name, None)
     return hook is not None and not hook.__module__.endswith(".core.hooks")
 
 
-def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    return map_fields(value, lambda field: _map_tensors(field, function))
-
-
-def _is_column(value: Any) -> bool:
+def _is_column(value: object) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     return isinstance(value, list | tuple) and all(isinstance(x, str | int | float) for x in value)
@@ -160,7 +161,9 @@ def _content_mask(batch: Mapping[Any, Any], key: Any) -> Tensor | None:
     return guide != (_IGNORED_LABEL if is_target else 0)
 
 
-def _cells(column: Any, content: Tensor | None) -> Any:
+def _cells(
+    column: Tensor | np.ndarray | Sequence[object], content: Tensor | None
+) -> Iterable[bytes | np.ndarray]:
     if not isinstance(column, Tensor):
         cells = column.tolist() if isinstance(column, np.ndarray) else column
         return [repr(cell).encode() for cell in cells]

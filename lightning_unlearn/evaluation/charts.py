@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_unlearn.evaluation.collecting import SetScores
 from lightning_unlearn.evaluation.membership import Matching
 from lightning_unlearn.evaluation.models import Models
-from lightning_unlearn.evaluation.relearning import RelearningRun
+from lightning_unlearn.evaluation.relearn_attack import RelearningRun
+from lightning_unlearn.evaluation.score_pass import SetScores
 
 _BINS = 24
 _LEAST_LOSS = 1e-8

@@ -8,7 +8,7 @@ from scipy import stats
 
 from lightning_unlearn.evaluation.estimates import Estimate
 from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
-from lightning_unlearn.evaluation.measurements import Table
+from lightning_unlearn.evaluation.measurements import MetricTable
 from lightning_unlearn.evaluation.models import ORIGINAL, RETRAINED
 from lightning_unlearn.evaluation.scores import Performance
 
@@ -22,7 +22,7 @@ RELATIVE_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
-class Check:
+class GapCheck:
     """One gap to retraining, beside the largest gap that chance would explain."""
 
     metric: str
@@ -49,8 +49,8 @@ def tolerance(
 
 
 def run_checks(
-    table: Table, metric: Performance, role: str, ulira: ULiRAResult | None = None
-) -> list[Check]:
+    table: MetricTable, metric: Performance, role: str, ulira: ULiRAResult | None = None
+) -> list[GapCheck]:
     """The checks share the level equally (Bonferroni)."""
     row, references = table.models.rows(role)[0], table.models.rows(RETRAINED)
     meanings = _meanings(table, metric) if references else {}
@@ -73,16 +73,16 @@ def run_checks(
         if finding == "damage" and originals:
             change = float(estimate.gap([row], originals).values)
             finding = "damage" if change * np.sign(gap) > limit / 2 else "residue"
-        checks.append(Check(name, gap, limit, finding))
+        checks.append(GapCheck(name, gap, limit, finding))
     if ulira:
         gap = ulira.auc - 0.5
         limit = float(stats.norm.isf(level) * np.sqrt(_variance_about_zero(ulira.estimate, gap)))
         direction: Finding = "under" if ulira.shift > 0 else "over"
-        checks.append(Check("ulira_auc", gap, limit, direction if gap > limit else None))
+        checks.append(GapCheck("ulira_auc", gap, limit, direction if gap > limit else None))
     return checks
 
 
-def could_detect(table: Table, metric: Performance, checks: list[Check]) -> bool:
+def could_detect(table: MetricTable, metric: Performance, checks: list[GapCheck]) -> bool:
     """Whether these checks would flag a model that forgot nothing."""
     if table.models.rows(ORIGINAL):
         return any(check.finding == "under" for check in run_checks(table, metric, ORIGINAL))
@@ -105,7 +105,7 @@ def _variance_about_zero(estimate: Estimate, gap: float | np.ndarray) -> float:
     return float(estimate.draws.var() + gap**2 / estimate.samples)
 
 
-def _meanings(table: Table, metric: Performance) -> dict[str, tuple[Finding | None, ...]]:
+def _meanings(table: MetricTable, metric: Performance) -> dict[str, tuple[Finding | None, ...]]:
     """What it means when each checked metric is above retraining, and when it is below."""
     step = 1 if metric.higher_is_better else -1
     kept = f"kept_classes_{metric.name}"

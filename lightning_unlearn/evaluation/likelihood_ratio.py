@@ -23,23 +23,34 @@ _LEAST_VARIANCE = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class ULiRAResult:
-    """How well the attack tells "trained on, then unlearned" from "never trained on"."""
+    """How well an attacker tells "trained on, then unlearned" from "never trained on".
+
+    ``audit.ulira_attack`` returns it, after training several extra "shadow" models to try this on.
+
+    Attributes:
+        method: The name of the unlearning method that was attacked.
+        auc: The area under the attack's ROC curve. 0.5 is guessing, and 1 is always right.
+        interval: The confidence interval of ``auc``.
+        tpr: The true-positive rate at each false-positive rate that there are enough guesses for.
+        shift: The mean score after unlearning, less that of never training. Above 0, the samples
+            are still known too well.
+        exposure: For each id, the share of shadow models on which the attack guessed right.
+        roc: The false-positive and true-positive rates at every threshold.
+        estimate: ``auc`` on each bootstrap resample, for the verdict.
+        weights: Hashes of the shadow models.
+        missed: On how many of them the method missed its goal, and so changed nothing.
+    """
 
     method: str
     auc: float
     interval: tuple[float, float] | None
     tpr: Mapping[float, float]
-    """The true-positive rate at each false-positive rate that there are enough guesses for."""
     shift: float
-    """Mean score after unlearning, less that of never training. Above 0: under-forgotten."""
     exposure: Mapping[str, float] = field(repr=False)
-    """For each id, the share of shadow models on which the attack guessed right."""
     roc: tuple[np.ndarray, np.ndarray] = field(repr=False)
     estimate: Estimate = field(repr=False)
     weights: Sequence[str] = field(default=(), repr=False)
-    """Hashes of the shadow models."""
     missed: int = 0
-    """On how many of them the method missed its goal, and so changed nothing."""
 
 
 def check_shadows(shadows: int) -> None:

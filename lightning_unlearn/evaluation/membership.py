@@ -22,11 +22,6 @@ class Matching:
     unseen: np.ndarray
     weight: np.ndarray
 
-    @property
-    def effective_size(self) -> float:
-        """How many unweighted unseen samples would give the same precision."""
-        return float(self.weight.sum() ** 2 / np.square(self.weight).sum())
-
 
 def match_classes(forget: np.ndarray, unseen: np.ndarray) -> Matching:
     wanted, available = Counter(forget.tolist()), Counter(unseen.tolist())

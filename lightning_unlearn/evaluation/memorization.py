@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_unlearn.evaluation.collecting import SetScores
 from lightning_unlearn.evaluation.estimates import Bootstrap, Estimate
+from lightning_unlearn.evaluation.score_pass import SetScores
 
 PERCENTILES = ((95, 100), (90, 95), (85, 90), (80, 85), (0, 80))
 
 
 @dataclass(frozen=True)
-class Group:
+class MemorizationGroup:
     percentiles: tuple[int, int]
     members: np.ndarray
     estimate: Estimate | None
@@ -39,7 +39,7 @@ def group_members(scores: np.ndarray, percentiles: tuple[int, int]) -> np.ndarra
 
 def groups(
     forget: SetScores, original: int, references: list[int], bootstrap: Bootstrap
-) -> list[Group]:
+) -> list[MemorizationGroup]:
     """Each group's performance (else its loss) for every model.
 
     A reference does badly on a top group that it helped to choose, by that very choice. So where
@@ -56,7 +56,7 @@ def groups(
     for percentiles in PERCENTILES:
         members = group_members(scores, percentiles)
         if not forget.weight[members].sum():
-            found.append(Group(percentiles, members, None))
+            found.append(MemorizationGroup(percentiles, members, None))
             continue
         chosen = np.zeros_like(values)
         for row in range(len(values)):
@@ -64,7 +64,7 @@ def groups(
         sums = bootstrap.mean(np.vstack([values * chosen, chosen]), forget.weight)
         assert sums.draws is not None
         estimate = _ratio(sums.values, np.nan), _ratio(sums.draws, _ratio(sums.values, np.nan))
-        found.append(Group(percentiles, members, Estimate(*estimate, len(members))))
+        found.append(MemorizationGroup(percentiles, members, Estimate(*estimate, len(members))))
     return found
 
 

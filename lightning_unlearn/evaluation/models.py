@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
+from lightning.pytorch import LightningDataModule
 from torch import nn
 
+from lightning_unlearn._weights.hashes import weights_hash
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import TRANSFER_HOOKS
-from lightning_unlearn.functional.weights import weights_hash
 
 UNLEARNED, ORIGINAL, RETRAINED = "unlearned", "original", "retrained"
 
@@ -20,11 +21,17 @@ class Models:
     modules: Sequence[nn.Module]
     roles: Sequence[str]
     hashes: Sequence[str]
-    datamodule: Any = None
+    datamodule: LightningDataModule | None = None
     """Its transfer hooks run on every batch."""
 
     @classmethod
-    def of(cls, model: Any, original: Any, retrained: Any, datamodule: Any) -> "Models":
+    def of(
+        cls,
+        model: object,
+        original: object,
+        retrained: object,
+        datamodule: LightningDataModule | None,
+    ) -> Self:
         if datamodule is not None and not all(hasattr(datamodule, h) for h in TRANSFER_HOOKS):
             raise UnlearnError(
                 f"datamodule= is a {type(datamodule).__name__}. Pass the LightningDataModule "
@@ -57,7 +64,7 @@ class Models:
         return f"the {role} model" if len(peers) == 1 else f"{role} model {peers.index(row) + 1}"
 
 
-def _checked(name: str, module: Any) -> nn.Module:
+def _checked(name: str, module: object) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise UnlearnError(
             f"{name}= holds a {type(module).__name__}, not a module. Pass a torch.nn.Module with "

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
+from lightning_unlearn._lightning.tasks import Task
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import prepared, target_of
 from lightning_unlearn.evaluation.default_task import DefaultTask, own_task
 from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores, ScoringTask
-from lightning_unlearn.functional.batches import copied_batch, count_rows, pick_rows
-from lightning_unlearn.training.tasks import Task
+from lightning_unlearn.functional.batches import Batch, copied_batch, count_rows, pick_rows
 
 Kind = Literal["classes", "binary", "values", "loss"]
 
@@ -39,7 +40,7 @@ class Reading:
     probabilities: bool = False
     """Whether the first outputs all lay from 0 to 1. A later, small batch alone cannot tell."""
 
-    def score(self, model: Any, batch: Any) -> SampleScores:
+    def score(self, model: nn.Module, batch: Batch) -> SampleScores:
         if self.kind == "loss":
             rows = (pick_rows(batch, [row]) for row in range(count_rows(batch)))
             losses = [self.task.loss(model, row).mean() for row in rows]
@@ -72,7 +73,7 @@ class Reading:
             prediction[:, None], labels[:, None], width, "micro", 1, "samplewise", None, False
         )
         return SampleScores(
-            loss=_softplus(-_log_odds(logits, labels)),
+            loss=-F.logsigmoid(_log_odds(logits, labels)),
             performance=correct,
             classes=labels,
             attacks={"confidence": _log_odds(logits, prediction)},
@@ -89,7 +90,7 @@ class Reading:
         logits = outputs.logit(eps=1e-12) if self.probabilities else outputs
         labels = target.long()
         return SampleScores(
-            loss=_softplus(-logits * (2 * labels - 1)).mean(1),
+            loss=-F.logsigmoid(logits * (2 * labels - 1)).mean(1),
             performance=((logits > 0) == labels).double().mean(1),
             classes=labels[:, 0] if labels.shape[1] == 1 else None,
             attacks={"confidence": logits.abs().mean(1)},
@@ -105,7 +106,7 @@ class Reading:
         )
 
 
-def check_task(task: Any, kind: Any) -> None:
+def check_task(task: object, kind: object) -> None:
     if kind is not None and kind not in get_args(Kind):
         raise UnlearnError(f"kind={kind!r} is unknown. Use one of {', '.join(get_args(Kind))}.")
     if task is not None and not isinstance(task, Task | ScoringTask):
@@ -116,7 +117,11 @@ def check_task(task: Any, kind: Any) -> None:
 
 
 def scorer_for(
-    task: Any, kind: Kind | None, model: nn.Module, batches: Sequence[Any], datamodule: Any = None
+    task: Task | ScoringTask | None,
+    kind: Kind | None,
+    model: nn.Module,
+    batches: Sequence[Batch],
+    datamodule: LightningDataModule | None = None,
 ) -> ScoringTask:
     """The task itself if it scores samples, else the reading that fits these first batches."""
     task = task or own_task(model)
@@ -127,7 +132,7 @@ def scorer_for(
     return reading if task else _forward_or_step(reading, model, batches)
 
 
-def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[Any]) -> Reading:
+def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[Batch]) -> Reading:
     targets = [target_of(batch) for batch in batches]
     if kind == "loss" or not all(isinstance(target, Tensor) for target in targets):
         return Reading(task, kind or "loss")
@@ -146,7 +151,7 @@ def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[
     return reading
 
 
-def _forward_or_step(reading: Reading, model: nn.Module, batches: list[Any]) -> Reading:
+def _forward_or_step(reading: Reading, model: nn.Module, batches: list[Batch]) -> Reading:
     """A step that scales its inputs before ``forward`` would make every sample look forgotten."""
     if reading.kind == "loss":
         return reading
@@ -190,7 +195,7 @@ def _is_doubtful(kind: Kind, outputs: Sequence[Tensor], targets: Sequence[Tensor
     return outputs[0].shape[1] > 4 * (1 + max(int(target.max()) for target in targets))
 
 
-def _confirmed(reading: Reading, model: nn.Module, batch: Any) -> Reading:
+def _confirmed(reading: Reading, model: nn.Module, batch: Batch) -> Reading:
     try:
         own = float(reading.task.loss(model, batch))
     except UnlearnError:
@@ -199,7 +204,7 @@ def _confirmed(reading: Reading, model: nn.Module, batch: Any) -> Reading:
     return reading if abs(own - read) <= 1e-3 + 0.01 * read else Reading(reading.task, "loss")
 
 
-def _outputs(task: Task, model: Any, batch: Any) -> Tensor | None:
+def _outputs(task: Task, model: nn.Module, batch: Batch) -> Tensor | None:
     outputs = task.predict(model, batch)
     if isinstance(outputs, Mapping):
         outputs = outputs.get("logits")
@@ -224,10 +229,6 @@ def _log_odds(logits: Tensor, labels: Tensor) -> Tensor:
     """log p/(1-p) of each row's label. Unlike p, it does not round to 1 for memorised rows."""
     own = logits.gather(1, labels[:, None])[:, 0]
     return own - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
-
-
-def _softplus(values: Tensor) -> Tensor:
-    return -F.logsigmoid(-values)
 
 
 def _is_zero_or_one(target: Tensor) -> bool:

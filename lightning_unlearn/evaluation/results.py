@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -10,7 +10,14 @@ from typing import Any, get_args
 import numpy as np
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.evaluation.measurements import Direction, Measurement, Value
+from lightning_unlearn.evaluation.measurements import (
+    NOT_A_NUMBER,
+    Direction,
+    Measurement,
+    Value,
+    reference_for,
+    require_new_name,
+)
 from lightning_unlearn.evaluation.models import ORIGINAL, RETRAINED, UNLEARNED
 from lightning_unlearn.evaluation.scores import Performance
 from lightning_unlearn.evaluation.verdict import Verdict
@@ -22,7 +29,11 @@ from lightning_unlearn.report.summary import summary_html, summary_text
 class Metrics(dict[str, float]):
     """Values by name. Asking for one that could not be computed tells the reason."""
 
-    def __init__(self, values: Any = (), missing: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        values: Mapping[str, float] | Iterable[tuple[str, float]] = (),
+        missing: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(values)
         self._missing = missing or {}
 
@@ -34,19 +45,30 @@ class Metrics(dict[str, float]):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
+    """What ``evaluate`` found. Print it for a summary, or write a report with ``to_html``.
+
+    Attributes:
+        verdict: Whether the model can be told from one that never saw the forget set.
+        measurements: Every metric for every model, with intervals, its direction and its reference.
+        weights: Hashes of the unlearned, original and retrained models.
+        samples: How many samples each set had.
+        metric: The task's own metric, such as accuracy.
+        notes: What to know when reading the figures, in sentences.
+        charts: The numbers behind the report's charts.
+        memorization: For each forget sample, in the order that they were read, how much better the
+            original model knows it than the retrained ones do.
+        added: The names of the metrics from ``with_metric``.
+    """
+
     verdict: Verdict
     measurements: Mapping[str, Measurement]
-    """Every metric for every model, with intervals, its direction and its reference."""
     weights: Mapping[str, Sequence[str]]
-    """Hashes of the unlearned, original and retrained models."""
     samples: Mapping[str, int]
     metric: Performance
     notes: Sequence[str]
     charts: Mapping[str, Any] = field(default_factory=dict)
     memorization: np.ndarray | None = None
-    """Each forget sample's memorisation by the original, in the order that they were read."""
     added: Sequence[str] = ()
-    """The names of the metrics from ``with_metric``."""
 
     @property
     def metrics(self) -> Metrics:
@@ -57,10 +79,12 @@ class Evaluation:
 
     @property
     def original(self) -> Metrics:
+        """The values of the model before unlearning, by name."""
         return self._values("original")
 
     @property
     def retrained(self) -> Metrics:
+        """The mean values of the retrained models, by name."""
         return self._values("retrained")
 
     @property
@@ -84,15 +108,24 @@ class Evaluation:
         """A copy that also reports a figure measured elsewhere. The verdict does not count it.
 
         Args:
-            value, original, retrained: The figure for each of this evaluation's models.
+            name: The figure's key in ``metrics``.
+            value: The figure for the unlearned model.
             direction: ``"higher"`` or ``"lower"`` is better, or it should ``"match"``.
+            title: What the report calls it. By default, ``name``.
             reference: A value to aim for, and what it is. By default the retrained models'
                 figure, else the original's.
+            original: The figure for the model before unlearning.
+            retrained: The mean figure for the retrained models.
             fraction: Show it as a percentage.
             missing: Why there is no value.
+
+        Returns:
+            A new evaluation. This one stays as it is.
+
+        Raises:
+            UnlearnError: If the name is taken, the direction is unknown, or a figure is no number.
         """
-        if name in self.metrics or name in self.measurements:
-            raise UnlearnError(f"Two metrics would be called {name!r}. Give yours another name.")
+        require_new_name(name, [*self.metrics, *self.measurements])
         if direction not in get_args(Direction):
             raise UnlearnError(f"direction={direction!r} must be 'higher', 'lower' or 'match'.")
         figures = {UNLEARNED: value, ORIGINAL: original, RETRAINED: retrained}
@@ -102,26 +135,29 @@ class Evaluation:
             if math.isfinite(number := _as_number(name, figure))
         }
         own, before, peer = (cells.get(role) for role in figures)
-        if reference is None and (known := peer or before):
-            reference = known.value, "retraining" if peer else "the original"
+        aim, aim_name = reference or reference_for(peer, before)
         measurement = Measurement(
             name,
             title or name,
             direction,
             fraction,
-            reference=_as_number(name, reference[0]) if reference else None,
-            reference_name=reference[1] if reference else None,
+            reference=None if aim is None else _as_number(name, aim),
+            reference_name=aim_name,
             unlearned=own,
             original=before,
             retrained=peer,
             gap=own and peer and Value(own.value - peer.value, None, own.weights + peer.weights),
-            missing=None if own else missing or "It is not a number for this model.",
+            missing=None if own else missing or NOT_A_NUMBER,
         )
         measurements = {**self.measurements, name: measurement}
         return replace(self, measurements=measurements, added=[*self.added, name])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as the report reads it. It holds no ids and no per-sample scores."""
+        """The evaluation as plain data, without any id or per-sample score.
+
+        Returns:
+            What ``to_json`` saves and the report reads.
+        """
         return {
             "format": EVALUATION_FORMAT,
             "version": EVALUATION_VERSION,
@@ -136,7 +172,17 @@ class Evaluation:
         }
 
     def to_json(self, path: str | os.PathLike[str]) -> Path:
-        """Save it for ``lightning-unlearn report --evaluation``."""
+        """Save the evaluation, for ``lightning-unlearn report --evaluation``.
+
+        Args:
+            path: Where to write it.
+
+        Returns:
+            The path that was written.
+
+        Raises:
+            UnlearnError: If the file cannot be written.
+        """
         return write_evaluation(path, self.to_dict())
 
     def to_html(
@@ -149,6 +195,12 @@ class Evaluation:
             result: The request's ``UnlearnResult``, or its receipt's path. It adds the guarantee,
                 the shard map, the lineage and the leftovers.
             verification: What ``verify`` returned for that receipt, to add its checks.
+
+        Returns:
+            The path that was written.
+
+        Raises:
+            UnlearnError: If the receipt cannot be read, or the file cannot be written.
         """
         return write_report(path, self.to_dict(), result=result, verification=verification)
 
@@ -163,7 +215,7 @@ class Evaluation:
         return Metrics({name: cell.value for name, cell in cells.items() if cell}, self.missing)
 
 
-def _as_number(name: str, figure: Any) -> float:
+def _as_number(name: str, figure: float | None) -> float:
     try:
         return math.nan if figure is None else float(figure)
     except (TypeError, ValueError, RuntimeError):

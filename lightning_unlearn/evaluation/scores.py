@@ -6,15 +6,22 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from lightning_unlearn.functional.batches import Batch
+
 
 @dataclass(frozen=True)
 class Performance:
-    """The name of a task's own metric, and which way is better."""
+    """A task's own metric.
+
+    Attributes:
+        name: Such as ``"accuracy"``. The metrics of an evaluation are named after it.
+        higher_is_better: Which way is better.
+        fraction: Whether it reads as a percentage, as accuracy and word error rate do.
+    """
 
     name: str
     higher_is_better: bool = True
     fraction: bool = True
-    """Whether it reads as a percentage, as accuracy and word error rate do."""
 
 
 ACCURACY = Performance("accuracy")
@@ -23,29 +30,45 @@ ABSOLUTE_ERROR = Performance("mae", higher_is_better=False, fraction=False)
 
 @dataclass(frozen=True)
 class SampleScores:
-    """One model's scores on one batch, a row a sample. Only ``loss`` is required."""
+    """One model's scores on one batch, a row a sample. Only ``loss`` is required.
+
+    Attributes:
+        loss: Each sample's loss.
+        performance: Its value of ``metric``: 1 or 0 for accuracy, errors per word for speech.
+        metric: What ``performance`` measures.
+        weight: Each sample's weight in the set's metric, such as its number of words.
+        classes: Each sample's class. Erased samples are compared with unseen ones of their classes.
+        attacks: Scores besides the loss that may give away a training sample, by name. Higher
+            means "was trained on".
+        log_probs: Log-probabilities over the last dimension, for the divergence between models.
+        prediction: The first argument for the TorchMetrics in ``evaluate(metrics=)``.
+        target: Their second argument.
+        likelihood: Whether ``exp(-loss)`` is the probability that the model gives to the target.
+    """
 
     loss: Tensor
     performance: Tensor | None = None
-    """Each sample's value of ``metric``: 1 or 0 for accuracy, errors per word for speech."""
     metric: Performance = ACCURACY
     weight: Tensor | None = None
-    """Each sample's weight in the set's metric, such as its number of words."""
     classes: Tensor | Sequence[Hashable] | None = None
-    """Forget samples are compared with unseen samples of the same classes."""
     attacks: Mapping[str, Tensor] = field(default_factory=dict)
-    """Membership scores besides the loss, by name. Higher means "was trained on"."""
     log_probs: Tensor | None = None
-    """Log-probabilities over the last dimension, for the divergence between models."""
     prediction: Any = None
-    """With ``target``, what the TorchMetrics in ``metrics=`` are updated with."""
     target: Any = None
     likelihood: bool = True
-    """Whether ``exp(-loss)`` is the probability that the model gives to the target."""
 
 
 @runtime_checkable
 class ScoringTask(Protocol):
-    """A task that scores samples itself, in place of the built-in readings of outputs."""
+    """A task that scores samples itself, for outputs that ``evaluate`` cannot read by itself."""
 
-    def score(self, model: Any, batch: Any) -> SampleScores: ...
+    def score(self, model: Any, batch: Batch) -> SampleScores:
+        """Run the model on a batch.
+
+        Args:
+            model: One of the models that are compared, in evaluation mode.
+            batch: A batch on the model's device.
+
+        Returns:
+            The scores of each sample in the batch.
+        """

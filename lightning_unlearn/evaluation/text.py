@@ -2,10 +2,11 @@
 
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torchmetrics.functional.text import word_error_rate as _rate
 
@@ -14,11 +15,23 @@ from lightning_unlearn.evaluation.membership import auc
 
 __all__ = ["extraction_strength", "min_k", "privleak", "word_error_rate"]
 
+Values: TypeAlias = ArrayLike | Tensor
+"""Numbers in a list, an array or a tensor."""
+
 
 def min_k(log_probs: Tensor, mask: Tensor, share: float = 0.4) -> Tensor:
     """Min-K% (Shi et al., arXiv 2310.16789): each row's mean loss on its least likely tokens.
 
-    Both tensors are (rows, positions). A low value means "was trained on".
+    Args:
+        log_probs: The log-probability of each true token, of shape (rows, positions).
+        mask: Which of those positions count.
+        share: The share of each row's tokens to take.
+
+    Returns:
+        A value a row. A low one suggests that the model was trained on that text.
+
+    Raises:
+        UnlearnError: If ``share`` is not above 0 and at most 1.
     """
     if not 0 < share <= 1:
         raise UnlearnError(f"share={share!r} is no share of the tokens. Pass above 0, up to 1.")
@@ -28,11 +41,24 @@ def min_k(log_probs: Tensor, mask: Tensor, share: float = 0.4) -> Tensor:
     return -lowest.where(taken, 0).sum(1) / counts
 
 
-def privleak(forget: Any, holdout: Any, retrained_forget: Any, retrained_holdout: Any) -> float:
-    """PrivLeak (Shi et al., arXiv 2407.06460), from two models' Min-K% values on two sets.
+def privleak(
+    forget: Values, holdout: Values, retrained_forget: Values, retrained_holdout: Values
+) -> float:
+    """PrivLeak (Shi et al., arXiv 2407.06460): how much the erased texts still stand out.
 
-    0 is the retrained model. Below 0 the forget set still looks like training data, down to -100;
-    above 0 it stands out by being too unlikely.
+    Args:
+        forget: The ``min_k`` values of the unlearned model on the erased texts.
+        holdout: Its values on like texts that no model was trained on.
+        retrained_forget: The values on the erased texts of a model that never saw them.
+        retrained_holdout: That model's values on the holdout texts.
+
+    Returns:
+        0 if the texts stand out as they do for the retrained model. Below 0 they still look like
+        training data, down to -100. Above 0 they stand out by being too unlikely.
+
+    Raises:
+        UnlearnError: If values are missing or NaN, or the retrained model separates the two sets
+            perfectly.
     """
     own = auc(numbers("holdout", holdout), numbers("forget", forget))
     reference = auc(
@@ -50,14 +76,30 @@ def privleak(forget: Any, holdout: Any, retrained_forget: Any, retrained_holdout
 def extraction_strength(greedy: Tensor, mask: Tensor) -> Tensor:
     """The share of each answer, from its end, that greedy decoding completes from the rest.
 
-    ``greedy`` says where the true token was the likeliest one. Both are (rows, positions).
+    Args:
+        greedy: Where the true token was the likeliest one, of shape (rows, positions).
+        mask: Which of those positions belong to the answer.
+
+    Returns:
+        A value a row, from 0 to 1. At 1 the model recites the whole answer.
     """
     misses_from_here = (mask & ~greedy).flip(1).cumsum(1).flip(1)
     return (mask & (misses_from_here == 0)).sum(1) / mask.sum(1)
 
 
 def word_error_rate(heard: str | Sequence[str], said: str | Sequence[str]) -> float:
-    """Word edits over the words in ``said``, ignoring case and punctuation. It can exceed 1."""
+    """The word error rate of transcripts, ignoring case and punctuation.
+
+    Args:
+        heard: What the model transcribed: one text or several.
+        said: The true text for each.
+
+    Returns:
+        The word edits between them, over the number of words in ``said``. It can exceed 1.
+
+    Raises:
+        UnlearnError: If the numbers of texts differ, or the true texts hold no word.
+    """
     errors, words = word_errors(heard, said)
     if not sum(words):
         raise UnlearnError("The true transcripts hold no word. Pass at least one that does.")
@@ -93,7 +135,7 @@ def paired(outputs: str | Sequence[str], truths: str | Sequence[str]) -> list[tu
     return list(zip(outputs, truths, strict=True))
 
 
-def numbers(name: str, values: Any, dimensions: int = 1) -> np.ndarray:
+def numbers(name: str, values: Values, dimensions: int = 1) -> np.ndarray:
     """``values`` in float64, unless they are empty, ragged or not numbers."""
     values = values.detach().cpu().double() if isinstance(values, Tensor) else values
     try:

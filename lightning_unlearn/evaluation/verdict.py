@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_unlearn.errors import counted
-from lightning_unlearn.evaluation.checks import Check, Finding, could_detect, run_checks
+from lightning_unlearn.evaluation.checks import Finding, GapCheck, could_detect, run_checks
 from lightning_unlearn.evaluation.likelihood_ratio import ULiRAResult
-from lightning_unlearn.evaluation.measurements import Table
+from lightning_unlearn.evaluation.measurements import MetricTable
 from lightning_unlearn.evaluation.models import RETRAINED, UNLEARNED
 from lightning_unlearn.evaluation.scores import Performance
-from lightning_unlearn.report.wording import number
+from lightning_unlearn.report.formats import number
 
 Outcome = Literal[
     "indistinguishable", "under_forgotten", "over_forgotten", "too_few_samples", "no_reference"
@@ -34,18 +34,31 @@ _FINDINGS = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a model can be told from one that was trained without the erased samples.
+
+    Attributes:
+        outcome: ``"indistinguishable"`` if no check found a difference. ``"under_forgotten"`` if
+            the model still shows the samples. ``"over_forgotten"`` if it does worse than
+            retraining. ``"too_few_samples"`` or ``"no_reference"`` if the checks cannot tell.
+        headline: The outcome in words.
+        explanation: The evidence for it, in sentences.
+        level: The share of honest retrainings that may be flagged, over all checks together.
+        checks: Each gap to retraining, beside the largest gap that chance would explain.
+    """
+
     outcome: Outcome
     headline: str
     explanation: str
     level: float
-    """The share of honest retrainings that may be flagged, over all checks together."""
-    checks: tuple[Check, ...] = ()
+    checks: tuple[GapCheck, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.headline}. {self.explanation}"
 
 
-def judge(table: Table, metric: Performance, samples: int, ulira: ULiRAResult | None) -> Verdict:
+def judge(
+    table: MetricTable, metric: Performance, samples: int, ulira: ULiRAResult | None
+) -> Verdict:
     checks = run_checks(table, metric, UNLEARNED, ulira)
     if any(check.finding for check in checks):
         outcome, explanation = _flagged(table, metric, checks)
@@ -72,7 +85,9 @@ def judge(table: Table, metric: Performance, samples: int, ulira: ULiRAResult | 
     return Verdict(outcome, HEADLINES[outcome], explanation, table.level, tuple(checks))
 
 
-def _flagged(table: Table, metric: Performance, checks: list[Check]) -> tuple[Outcome, str]:
+def _flagged(
+    table: MetricTable, metric: Performance, checks: list[GapCheck]
+) -> tuple[Outcome, str]:
     """A model that may still hold the data is called under-forgotten, whatever else is wrong."""
     first = {check.finding: check for check in reversed(checks) if check.finding}
     if (
@@ -93,7 +108,9 @@ def _flagged(table: Table, metric: Performance, checks: list[Check]) -> tuple[Ou
     return "over_forgotten" if "over" in shown else "under_forgotten", " ".join(sentences)
 
 
-def _is_wrecked(table: Table, metric: Performance, damage: Check, checks: list[Check]) -> bool:
+def _is_wrecked(
+    table: MetricTable, metric: Performance, damage: GapCheck, checks: list[GapCheck]
+) -> bool:
     """A model that only guesses beats retraining on hard samples, and yet knows nothing of them."""
     sign = 1 if metric.higher_is_better else -1
     kept, gain = (
@@ -110,7 +127,7 @@ def _is_wrecked(table: Table, metric: Performance, damage: Check, checks: list[C
     return abs(damage.gap) > sign * kept.value
 
 
-def _without_reference(table: Table) -> tuple[Outcome, str]:
+def _without_reference(table: MetricTable) -> tuple[Outcome, str]:
     attack = table.measurements["mia_auc"].unlearned
     advice = "Only a model that was retrained without them can settle it."
     if attack is None or attack.interval is None:
@@ -132,7 +149,7 @@ def _without_reference(table: Table) -> tuple[Outcome, str]:
     )
 
 
-def _evidence(table: Table, check: Check) -> str:
+def _evidence(table: MetricTable, check: GapCheck) -> str:
     measured = table.measurements[check.metric]
     assert measured.unlearned and measured.reference is not None
     own, reference = (

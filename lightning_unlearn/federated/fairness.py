@@ -9,21 +9,26 @@ import numpy as np
 import torch
 from torch import nn
 
+from lightning_unlearn._lightning.tasks import Task
+from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation import Evaluation, evaluate
 from lightning_unlearn.evaluation.batches import as_batches
-from lightning_unlearn.evaluation.collecting import collect, empty_set, scoring
-from lightning_unlearn.evaluation.isolation import in_eval_mode, own_randomness
 from lightning_unlearn.evaluation.models import RETRAINED, Models
 from lightning_unlearn.evaluation.readings import check_task, scorer_for
-from lightning_unlearn.training.randomness import isolated
+from lightning_unlearn.evaluation.score_pass import collect, empty_set, scoring
+from lightning_unlearn.evaluation.side_effects import in_eval_mode, own_randomness
 
 
 @dataclass(frozen=True)
 class LocalFairness:
-    """``changes`` holds each client's ``metric`` after unlearning, less that before.
+    """How evenly the remaining clients bear the cost of unlearning.
 
     A smaller spread is fairer. It says nothing of the mean: all may lose alike.
+
+    Attributes:
+        metric: The name of what was measured, such as ``"accuracy"``.
+        changes: For each client, that metric after unlearning, less that before.
     """
 
     metric: str
@@ -37,13 +42,27 @@ class LocalFairness:
 
     @property
     def variance(self) -> float:
+        """The variance of the changes."""
         return float(np.var(list(self.changes.values())))
 
 
 def local_fairness(
-    model: nn.Module, *, original: nn.Module, clients: Mapping[Any, Any], task: Any = None
+    model: nn.Module, *, original: nn.Module, clients: Mapping[Any, Any], task: Task | None = None
 ) -> LocalFairness:
-    """The change from ``original`` to ``model`` on each remaining client's data."""
+    """Measure the change from ``original`` to ``model`` on each remaining client's data.
+
+    Args:
+        model: The model after the request.
+        original: The model from before it.
+        clients: Each remaining client's loader or dataset, by name.
+        task: How to get a loss and predictions from a batch, as for ``evaluate``.
+
+    Returns:
+        Each client's change, and their spread.
+
+    Raises:
+        UnlearnError: If there is no client, or one's data is empty or cannot be scored.
+    """
     return _fairness(Models.of(model, original, None, None), clients, task, None)[0]
 
 
@@ -58,15 +77,24 @@ def evaluate_federation(
     local_tests: Mapping[Any, Any] | None = None,
     **options: Any,
 ) -> Evaluation:
-    """``evaluate``, with the remaining clients as the retain set, and their local fairness.
+    """Run ``evaluate`` with the remaining clients as the retain set, and add their fairness.
 
     Args:
+        model: The model after the request.
+        original: The model from before it.
         forget: The data of the client that left.
-        clients: The remaining clients' loaders.
+        clients: The remaining clients' loaders, by name.
+        test: Data that no client trained on.
         retrained: From ``Federation.retrained(seed=...)``. The memorisation groups need them.
         local_tests: Each remaining client's held-out data. Fairness is measured on it, and
             otherwise on ``clients``.
-        options: For ``evaluate``.
+        **options: Further arguments of ``evaluate``.
+
+    Returns:
+        The evaluation, with the metrics ``local_fairness`` and ``local_fairness_variance``.
+
+    Raises:
+        UnlearnError: If there is no client, or a set is empty or cannot be scored.
     """
     models = Models.of(model, original, retrained, options.get("datamodule"))
     references = models.rows(RETRAINED)
@@ -100,7 +128,7 @@ def evaluate_federation(
     return evaluation
 
 
-def _loaders(clients: Any) -> dict[str, Iterable[Any]]:
+def _loaders(clients: object) -> dict[str, Iterable[Any]]:
     if not isinstance(clients, Mapping) or not clients:
         raise UnlearnError(
             f"The clients are an empty or unnamed {type(clients).__name__}. Pass each remaining "
@@ -109,7 +137,7 @@ def _loaders(clients: Any) -> dict[str, Iterable[Any]]:
     return {str(name): as_batches(f"clients[{name!r}]", data) for name, data in clients.items()}
 
 
-def _fairness(models: Models, clients: Any, task: Any, kind: Any) -> list[LocalFairness]:
+def _fairness(models: Models, clients: object, task: Task | None, kind: Any) -> list[LocalFairness]:
     """For each model, in their order. The original is the second."""
     check_task(task, kind)
     if len(models.modules) < 2 or models.roles[1] == RETRAINED:

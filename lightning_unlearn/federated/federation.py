@@ -1,38 +1,39 @@
 """A federation whose clients are loaders in one process."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.arguments import positive, whole
-from lightning_unlearn.federated.erasing import erase, retrained_state
-from lightning_unlearn.federated.fitting import Fit
-from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
-from lightning_unlearn.federated.methods import FederatedMethod
-from lightning_unlearn.federated.rounds import Order, Round
-from lightning_unlearn.federated.work import Site
-from lightning_unlearn.functional.weights import State
-from lightning_unlearn.methods import Retrain
-from lightning_unlearn.requests import UnlearnResult
-from lightning_unlearn.store import Model, Store
-from lightning_unlearn.store.ids import canonical_id
-from lightning_unlearn.store.store import store_path
-from lightning_unlearn.training.copies import require_copyable
-from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.settings import warn_changed
-from lightning_unlearn.training.starting_state import describe_module, warn_of_statistics
-from lightning_unlearn.training.stored_weights import (
+from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._lightning.module_copies import require_copyable
+from lightning_unlearn._lightning.settings import warn_changed
+from lightning_unlearn._weights.hashes import State
+from lightning_unlearn._weights.module_state import describe_module
+from lightning_unlearn._weights.stored import (
     Start,
     check_architecture,
     copied,
     put_weights,
     state_of,
 )
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.fit import Fit
+from lightning_unlearn.federated.history import History
+from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
+from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.request import erase, retrained_state
+from lightning_unlearn.federated.rounds import Order, Round
+from lightning_unlearn.federated.site import RemovalMethod, Site
+from lightning_unlearn.methods import Retrain
+from lightning_unlearn.requests import Erasure, Unknown, UnlearnResult
+from lightning_unlearn.requests.findings import Findings
+from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store.ids import canonical_id
+from lightning_unlearn.store.store import store_path
 
 OnRound = Callable[[Round, Any], object]
 
@@ -53,12 +54,16 @@ class Federation:
             in the client's training.
         trainer_options: Arguments for the clients' Trainers, such as ``precision``.
         model_factory: Builds the module anew, where it cannot be copied.
+
+    Raises:
+        UnlearnError: If an argument is out of range, a client has no loader that can be read
+            again, or the module is no LightningModule or cannot be copied.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        clients: Mapping[Any, Any],
+        model: LightningModule,
+        clients: Mapping[Any, Iterable[Any]],
         store: str | os.PathLike[str] | Store = "unlearn",
         *,
         name: str = "model",
@@ -66,18 +71,18 @@ class Federation:
         participation: float = 1.0,
         seed: int = 0,
         trainer_options: Mapping[str, Any] | None = None,
-        model_factory: Callable[[], Any] | None = None,
+        model_factory: Callable[[], LightningModule] | None = None,
     ) -> None:
         self.model, self.clients, self.name = model, _named(clients), name
         self._path, self._options, self._factory = store_path(store), trainer_options, model_factory
         self._order = partial(
             Order,
-            seed=whole("seed", seed, least=0),
-            epochs=whole("local_epochs", local_epochs, least=1),
-            participation=positive("participation", participation, most=1),
+            seed=whole_number("seed", seed, least=0),
+            epochs=whole_number("local_epochs", local_epochs, least=1),
+            participation=positive_number("participation", participation, most=1),
         )
         self._environment = LocalTraining(lambda: model, trainer_options).environment(model)
-        model.configure_model()  # type: ignore[operator]
+        model.configure_model()
         if lazy := [key for key, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
             raise UnlearnError(
                 f"The parameters {some(lazy)} have no values yet, so clients would not share a "
@@ -87,13 +92,21 @@ class Federation:
             require_copyable(model)
 
     def fit(self, rounds: int, *, on_round: OnRound | None = None) -> list[Round]:
-        """Train for ``rounds`` more rounds, and return them.
+        """Train for ``rounds`` more rounds, and give the module the new weights.
 
         After an interruption, the same call does those that are left. It goes on from the store's
         model if the module has its weights; otherwise the module's weights start a new fit.
 
         Args:
+            rounds: How many rounds to add.
             on_round: Called with each ``Round`` and the module, once the round is stored.
+
+        Returns:
+            The rounds that this call played.
+
+        Raises:
+            UnlearnError: If no client gives a usable update, or the weights still hold an erased
+                client. The rounds that were stored until then stay.
         """
         history = History(Store(self._path, create=True))
         fit = Fit(history, self.name, copied(state_of(self.model)), rounds)
@@ -110,10 +123,10 @@ class Federation:
 
     def unlearn(
         self,
-        clients: Any,
+        clients: object,
         method: str | Retrain | FederatedMethod | None = None,
         *,
-        unknown: Literal["raise", "record"] = "raise",
+        unknown: Unknown = "raise",
         dry_run: bool = False,
         purge: bool = False,
         waive: Collection[str] = (),
@@ -132,15 +145,22 @@ class Federation:
             purge: Delete the user's own tainted files that the store knows of.
             waive: Checks to overrule: ``"settings"``, or ``"rows"`` for absent clients.
             on_round: Called with each ``Round`` and a copy of the module with its weights.
+
+        Returns:
+            What was done, at what cost, and the receipt's path. Unless it is a dry run, its
+            ``model`` is the federation's module, which now has the new weights.
+
+        Raises:
+            UnlearnError: If a name or the method is unknown, no client would remain, or a check
+                fails; then nothing is changed. If a round or a write fails, the request stays
+                pending and the same call finishes it.
         """
         history = History(Store(self._path))
         local = self._for_recorded_model(history)
 
-        def check(model: Model, chosen: Any, findings: Findings) -> None:
+        def check(model: Model, chosen: RemovalMethod, findings: Findings) -> None:
             if model.recipe.get("environment") and isinstance(chosen, Retrain):
                 warn_changed(model.recipe["environment"], self._environment, findings)
-            if not (isinstance(chosen, Retrain) and chosen.start == "given"):
-                warn_of_statistics(self.model, findings)
 
         def tell(each: Round, state: State) -> None:
             if on_round:
@@ -148,24 +168,41 @@ class Federation:
 
         given = copied(state_of(self.model))
         site = Site(history, self.name, local, local.new_module, given, check, tell)
-        result, state = erase(
-            site, clients, method, unknown=unknown, dry_run=dry_run, purge=purge, waive=waive
-        )
+        erasure = Erasure(subjects=clients, unknown=unknown, dry_run=dry_run, purge=purge)
+        result, state = erase(site, erasure, method, waive)
         if state is not None:
             put_weights(self.model, state)
             result.model = self.model
         return result
 
     def rounds(self) -> list[Round]:
-        """The rounds behind the model. A client that is not in ``clients`` shows as a hash."""
+        """List the rounds behind the model.
+
+        Returns:
+            The rounds in order. A client that is not in ``clients`` shows as a hash.
+
+        Raises:
+            UnlearnError: If the store has no federation of this name.
+        """
         history = History(Store(self._path))
         return history.rounds(history.require(self.name), list(self.clients))
 
-    def retrained(self, without: Any = (), *, seed: int | None = None) -> nn.Module:
-        """A new module from all recorded rounds, less the erased clients and ``without``.
+    def retrained(self, without: object = (), *, seed: int | None = None) -> LightningModule:
+        """Train a new module on all recorded rounds, less the erased clients and ``without``.
 
         Nothing is written. With the recorded seed it checks an exact result, bit for bit; with a
         ``seed`` of its own it is a reference for ``evaluate_federation``.
+
+        Args:
+            without: Names of further clients to leave out; one bare name will do.
+            seed: Takes the place of the recorded seed in the clients' training.
+
+        Returns:
+            A copy of the module with the retrained weights, in evaluation mode.
+
+        Raises:
+            UnlearnError: If a name is unknown, a remaining client is missing, or the settings
+                differ from the recorded ones.
         """
         history = History(Store(self._path))
         local = self._for_recorded_model(history)
@@ -187,13 +224,13 @@ class Federation:
         return LocalClients(loaders, self.model, self._factory, self._options, described)
 
 
-def _with_weights(local: LocalClients, state: State) -> nn.Module:
-    module: nn.Module = local.new_module()
+def _with_weights(local: LocalClients, state: State) -> LightningModule:
+    module = local.new_module()
     put_weights(module, state)
     return module.eval()
 
 
-def _named(clients: Any) -> dict[str, Any]:
+def _named(clients: object) -> dict[str, Iterable[Any]]:
     if not isinstance(clients, Mapping):
         raise UnlearnError(
             f"clients is a {type(clients).__name__}. Give each loader a name that stays when "

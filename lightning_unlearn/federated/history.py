@@ -10,15 +10,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_unlearn._weights.hashes import digests_of
+from lightning_unlearn._weights.state_files import from_bytes, to_bytes
+from lightning_unlearn._weights.stored import Start, sight, weights_file
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.federated.rounds import Clients, Order, Outcome, Purpose, Round
-from lightning_unlearn.functional.tree import from_bytes, to_bytes
-from lightning_unlearn.functional.weights import digests_of
-from lightning_unlearn.requests.sweep import WEIGHTS, stage_role
-from lightning_unlearn.store import Erased, Model, Run, Store
+from lightning_unlearn.federated.rounds import Clients, Order, Purpose, Round, RoundOutcome
+from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.ids import distinct_ids, hex_tokens
 from lightning_unlearn.store.numbers import Numbers, as_set, contains, union
-from lightning_unlearn.training.stored_weights import Start, sight, weights_file
+from lightning_unlearn.store.roles import WEIGHTS, stage_role
 
 KIND = "federation"
 _ENTRY, _FORMAT = "federation.round", 1
@@ -27,7 +27,7 @@ _MOST_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Part:
+class Contribution:
     """One client in one round. ``setup`` names a blob."""
 
     client: int
@@ -37,10 +37,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Played:
-    run: Run
+    run: RunRecord
     purpose: Purpose
     order: Order
-    parts: list[Part]
+    parts: list[Contribution]
     left_out: dict[int, str]
 
 
@@ -104,7 +104,7 @@ class History:
     def fitted(self, model: Model | None) -> list[Played]:
         return [played for played in self.played(model) if played.purpose == "fit"]
 
-    def rounds(self, model: Model, names: Any) -> list[Round]:
+    def rounds(self, model: Model, names: object) -> list[Round]:
         """The store holds no names, so a client outside ``names`` appears as its keyed hash."""
         numbers = self.numbers(distinct_ids(names, "names"))
         known = {number: name for name, number in numbers.items()}
@@ -125,11 +125,11 @@ class History:
             for played in self.played(model)
         ]
 
-    def setup_of(self, part: Part) -> dict[str, Any]:
+    def setup_of(self, part: Contribution) -> dict[str, Any]:
         setup: dict[str, Any] = json.loads(self.store.journal.ledger.get(part.setup))
         return setup
 
-    def _read(self, run: Run, entry: dict[str, Any]) -> Played:
+    def _read(self, run: RunRecord, entry: dict[str, Any]) -> Played:
         if entry["format"] > _FORMAT:
             raise UnlearnError(
                 f"The rounds in the store at {self.store.path} have format {entry['format']}; this "
@@ -137,11 +137,11 @@ class History:
             )
         config = from_bytes(self.store.journal.ledger.get(entry["config"]))
         order = Order(**entry["order"], config=config)
-        parts = [Part(*part) for part in entry["clients"]]
+        parts = [Contribution(*part) for part in entry["clients"]]
         return Played(run, entry["purpose"], order, parts, dict(entry["left_out"]))
 
 
-class Recorder:
+class RoundRecorder:
     """Adds rounds to a version whose earlier rounds are ``played``."""
 
     def __init__(
@@ -150,11 +150,11 @@ class Recorder:
         self._history, self._clients, self._start = history, clients, start
         self._seen = {part.client for each in played for part in each.parts}
 
-    def enrol(self, outcome: Outcome) -> None:
+    def enrol(self, outcome: RoundOutcome) -> None:
         for name in (*outcome.rows, *outcome.left_out):
             self._history.enrol(name, outcome.rows.get(name))
 
-    def add(self, model: Model, outcome: Outcome, *, final: bool) -> str:
+    def add(self, model: Model, outcome: RoundOutcome, *, final: bool) -> str:
         """Record an enrolled round with its weights, and return their hash."""
         store, order = self._history.store, outcome.order
         recording, ledger = store.recording, store.journal.ledger

@@ -2,39 +2,40 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.averaging import Dropout
-from lightning_unlearn.federated.rounds import Ascent, Order, Update
-from lightning_unlearn.functional.batches import count_rows
-from lightning_unlearn.functional.weights import State
-from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.training.children import quiet as quiet
-from lightning_unlearn.training.copies import built_by, copy_of
-from lightning_unlearn.training.loaders import altered, batch_size_of, is_stream, offered_indices
-from lightning_unlearn.training.lone_trainers import lone_trainer
-from lightning_unlearn.training.packages import PACKAGES, Callback, classes, require_one_process
-from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.placement import Placement
-from lightning_unlearn.training.pristine import OwnCallback
-from lightning_unlearn.training.randomness import (
+from lightning_unlearn._data.loaders import altered, batch_size_of, is_stream, offered_indices
+from lightning_unlearn._lightning.lone_trainers import lone_trainer
+from lightning_unlearn._lightning.module_copies import built_by, copy_of
+from lightning_unlearn._lightning.packages import PACKAGES, Callback, classes, require_one_process
+from lightning_unlearn._lightning.placement import Placement
+from lightning_unlearn._lightning.pre_fit_state import OwnCallback
+from lightning_unlearn._lightning.routine_messages import quiet
+from lightning_unlearn._lightning.settings import describe_environment
+from lightning_unlearn._lightning.tasks import ModuleTask
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.randomness import (
     isolated,
     owned_generators,
     seed_generators,
     seed_globals,
 )
-from lightning_unlearn.training.settings import describe_environment
-from lightning_unlearn.training.starting_state import set_modes
-from lightning_unlearn.training.stored_weights import copied, put_weights, state_of
-from lightning_unlearn.training.tasks import ModuleTask
+from lightning_unlearn._weights.hashes import State
+from lightning_unlearn._weights.module_state import set_modes
+from lightning_unlearn._weights.stored import copied, put_weights, state_of
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.rounds import Ascent, Order, Update
+from lightning_unlearn.federated.weighted_mean import Dropout
+from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.requests.plain import plain
 
 # A client's checkpoints would be unrecorded copies of the model, and there is no validation.
 _FIXED = {
@@ -57,7 +58,9 @@ class LocalTraining:
         options: Arguments for the ``Trainer``.
     """
 
-    def __init__(self, build: Callable[[], Any], options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, build: Callable[[], LightningModule], options: Mapping[str, Any] | None
+    ) -> None:
         if not isinstance(options, Mapping | None):
             raise UnlearnError(
                 f"trainer_options is a {type(options).__name__}. Give the Trainer's arguments as "
@@ -71,12 +74,12 @@ class LocalTraining:
                 "out; local_epochs= sets the epochs, and on_round= can log and validate."
             )
 
-    def environment(self, module: Any) -> dict[str, Any]:
+    def environment(self, module: LightningModule) -> dict[str, Any]:
         """Also checks the module and the options."""
         with quiet():
             return describe_environment(self._trainer(module))
 
-    def _trainer(self, module: Any, epochs: int = 1, *own: Any) -> Any:
+    def _trainer(self, module: LightningModule, epochs: int = 1, *own: Callback) -> Trainer:
         package = next((p for p in PACKAGES if isinstance(module, p.LightningModule)), None)
         if package is None:
             raise UnlearnError(
@@ -93,18 +96,18 @@ class LocalTraining:
         require_one_process(trainer)
         return trainer
 
-    def train(self, loader: Any, state: State, epochs: int, seed: int) -> Update:
+    def train(self, loader: Iterable[Any], state: State, epochs: int, seed: int) -> Update:
         counter = _Counter(is_stream(loader))
         with self._seeded(loader, state, seed) as (module, own_loader):
             configured = _kept(module.configure_callbacks())
-            module.configure_callbacks = lambda: configured
+            vars(module)["configure_callbacks"] = lambda: configured
             trainer = self._trainer(module, epochs, counter)
             trainer.fit(module, own_loader)
         if not counter.batches:
             raise UnlearnError("its loader yields no batch; check its length against drop_last")
         return Update(copied(state_of(module)), rows_of(loader) or counter.rows, _logged(trainer))
 
-    def validate(self, loader: Any, state: State) -> Update:
+    def validate(self, loader: Iterable[Any], state: State) -> Update:
         """What ``validation_step`` logs. The update has no weights."""
         counter = _Counter(is_stream(loader))
         with self._seeded(loader, state, 0) as (module, own_loader):
@@ -113,7 +116,7 @@ class LocalTraining:
             trainer.validate(module, own_loader, verbose=False)
         return Update({}, rows_of(loader) or counter.rows, _logged(trainer))
 
-    def ascend(self, loader: Any, state: State, ascent: Ascent) -> Update:
+    def ascend(self, loader: Iterable[Any], state: State, ascent: Ascent) -> Update:
         """Climb the loss within a ball around ``state``, until a batch reaches ``max_loss``."""
         with self._seeded(loader, state, ascent.seed) as (module, own_loader):
             placement, task, rows = Placement(self._trainer(module), module), ModuleTask(), 0
@@ -138,7 +141,9 @@ class LocalTraining:
         return Update(state | copied(climbed), rows)
 
     @contextmanager
-    def _seeded(self, loader: Any, state: State, seed: int) -> Iterator[tuple[Any, Any]]:
+    def _seeded(
+        self, loader: Iterable[Any], state: State, seed: int
+    ) -> Iterator[tuple[LightningModule, Iterable[Any]]]:
         with isolated(loader), self._warning_once(), quiet():
             module = self._build()
             put_weights(module, state)
@@ -166,9 +171,9 @@ class LocalClients:
 
     def __init__(
         self,
-        loaders: Mapping[str, Any],
-        model: nn.Module,
-        factory: Callable[[], Any] | None,
+        loaders: Mapping[str, Iterable[Any]],
+        model: LightningModule,
+        factory: Callable[[], LightningModule] | None,
         options: Mapping[str, Any] | None,
         described: Mapping[str, Any],
     ) -> None:
@@ -177,7 +182,7 @@ class LocalClients:
         self.described = described
         self.training = LocalTraining(self.new_module, options)
 
-    def new_module(self) -> Any:
+    def new_module(self) -> LightningModule:
         with isolated():
             module = built_by(self._factory, self._model) if self._factory else copy_of(self._model)
         set_modes(module, self.described)
@@ -217,7 +222,7 @@ class LocalClients:
         return {**plain(options), **self.described["constants"], **frozen}
 
 
-def checked_loader(name: str, loader: Any) -> Any:
+def checked_loader(name: str, loader: object) -> Iterable[Any]:
     if isinstance(loader, Iterator | Dataset | str | Mapping) or not isinstance(loader, Iterable):
         raise UnlearnError(
             f"Client {name!r} has a {type(loader).__name__}, not batches that can be read in "
@@ -226,8 +231,10 @@ def checked_loader(name: str, loader: Any) -> Any:
     return loader
 
 
-def rows_of(loader: Any) -> int | None:
-    return None if is_stream(loader) else len(offered_indices(loader))
+def rows_of(loader: Iterable[Any]) -> int | None:
+    if isinstance(loader, DataLoader) and not is_stream(loader):
+        return len(offered_indices(loader))
+    return None
 
 
 def _answer(work: Callable[..., Update], *arguments: Any) -> Update | Dropout:
@@ -239,17 +246,17 @@ def _answer(work: Callable[..., Update], *arguments: Any) -> Update | Dropout:
         return dropout
 
 
-def _logged(trainer: Any) -> dict[str, float]:
+def _logged(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
-def _kept(callbacks: Any) -> list[Any]:
+def _kept(callbacks: object) -> list[object]:
     listed = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
     return [c for c in listed if c is not None and not isinstance(c, _LEFT_OUT)]
 
 
 @torch.no_grad()
-def _project(weights: list[Any], centre: list[Tensor], radius: float) -> None:
+def _project(weights: Sequence[Tensor], centre: list[Tensor], radius: float) -> None:
     pairs = list(zip(weights, centre, strict=True))
     distance = float(nn.utils.get_total_norm([weight - middle for weight, middle in pairs]))
     for weight, middle in pairs if distance > radius else ():
@@ -263,7 +270,9 @@ class _Counter(Callback):
         self._counts_rows = counts_rows
         self.batches = self.rows = 0
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: int
+    ) -> None:
         self.batches += 1
         if self._counts_rows and not trainer.current_epoch:
             self.rows += count_rows(batch)

@@ -5,17 +5,16 @@ model keeps what it learnt from the leaving client alone.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._runtime.internals import INITIALISERS
+from lightning_unlearn._runtime.randomness import isolated, seed_globals
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.arguments import positive, whole
 from lightning_unlearn.federated.methods import Departure, FederatedMethod
-from lightning_unlearn.training.randomness import isolated, seed_globals
-
-_INITIALISERS = ("reset_parameters", "_reset_parameters")
 
 
 @dataclass(kw_only=True)
@@ -27,6 +26,9 @@ class FedMemPrune(FederatedMethod):
             layers and tensors that training never changed are left out.
         rounds: Of fine-tuning, after the one round that ranks the weights.
         select: ``"random"`` resets as many weights, drawn by lot. It is a control.
+
+    Raises:
+        UnlearnError: If a setting is out of range.
     """
 
     name = "fedmemprune"
@@ -36,14 +38,15 @@ class FedMemPrune(FederatedMethod):
     select: Literal["least_updated", "random"] = "least_updated"
 
     def __post_init__(self) -> None:
-        self.ratio = positive("ratio", self.ratio, most=1)
-        self.rounds = whole("rounds", self.rounds, least=0)
+        self.ratio = positive_number("ratio", self.ratio, most=1)
+        self.rounds = whole_number("rounds", self.rounds, least=0)
         if self.select not in ("least_updated", "random"):
             raise UnlearnError(
                 f"select={self.select!r} is not an option. Use 'least_updated' or 'random'."
             )
 
     def check(self, departure: Departure) -> None:
+        """Refuse if no weight can be reset, and warn of those that have no initialiser."""
         if departure.new_module is None:
             departure.findings.refuse(
                 "FedMemPrune resets weights with their layers' initialisers, so the server needs "
@@ -62,6 +65,7 @@ class FedMemPrune(FederatedMethod):
             )
 
     def change(self, departure: Departure) -> None:
+        """Play one round to rank the weights, and reset those that it moved least."""
         before = departure.state
         departure.train(everyone=True)
         state, (fresh, _) = dict(departure.state), _fresh_weights(departure)
@@ -121,7 +125,7 @@ def _normalises(part: nn.Module) -> bool:
     return is_leaf and any("Norm" in base.__name__ for base in type(part).__mro__)
 
 
-def _initialise(part: Any) -> None:
-    for name in _INITIALISERS:
+def _initialise(part: nn.Module) -> None:
+    for name in INITIALISERS:
         if callable(getattr(part, name, None)):
             getattr(part, name)()

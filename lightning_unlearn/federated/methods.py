@@ -7,21 +7,21 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.arguments import positive, whole
-from lightning_unlearn.federated.averaging import Dropout
 from lightning_unlearn.federated.rounds import (
     Ascent,
     Clients,
     Order,
-    Outcome,
+    RoundOutcome,
     Rounds,
     accepted,
     derived_seed,
 )
-from lightning_unlearn.functional.weights import State
+from lightning_unlearn.federated.weighted_mean import Dropout
+from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Guarantee
-from lightning_unlearn.training.findings import Findings
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Departure:
     new_module: Callable[[], nn.Module] | None
     findings: Findings
     details: dict[str, Any]
-    record: Callable[[Outcome], None]
+    record: Callable[[RoundOutcome], None]
 
     def __post_init__(self) -> None:
         self._rounds = Rounds(self.clients, "request")
@@ -67,13 +67,13 @@ class Departure:
         rows = min(update.rows, self.leaving[name])
         order = replace(self._next_order(), epochs=1)
         self.details["ascent_visits"] = self.details.get("ascent_visits", 0) + update.rows
-        self._advance(Outcome(order, update.state, {name: rows}, {}, "request"))
+        self._advance(RoundOutcome(order, update.state, {name: rows}, {}, "request"))
 
     def _next_order(self) -> Order:
         self.order = replace(self.order, number=self.order.number + 1)
         return self.order
 
-    def _advance(self, outcome: Outcome) -> None:
+    def _advance(self, outcome: RoundOutcome) -> None:
         self.state = outcome.state
         self.record(outcome)
 
@@ -92,9 +92,11 @@ class FederatedMethod(ABC):
         return
 
     @abstractmethod
-    def change(self, departure: Departure) -> None: ...
+    def change(self, departure: Departure) -> None:
+        """The method's own part, which replaces ``departure.state``."""
 
     def run(self, departure: Departure) -> None:
+        """Make the change, then fine-tune with the remaining clients."""
         self.change(departure)
         for _ in range(self.rounds):
             departure.train()
@@ -102,16 +104,24 @@ class FederatedMethod(ABC):
 
 @dataclass(kw_only=True)
 class FedFineTune(FederatedMethod):
-    """FedAvg with the remaining clients, and nothing else. What was memorised mostly stays."""
+    """FedAvg with the remaining clients, and nothing else. What was memorised mostly stays.
+
+    Attributes:
+        rounds: Of fine-tuning, after one round of all remaining clients.
+
+    Raises:
+        UnlearnError: If ``rounds`` is no whole number from 0 up.
+    """
 
     name = "finetune"
 
     rounds: int = 10
 
     def __post_init__(self) -> None:
-        self.rounds = whole("rounds", self.rounds, least=0)
+        self.rounds = whole_number("rounds", self.rounds, least=0)
 
     def change(self, departure: Departure) -> None:
+        """Play one round with all remaining clients."""
         departure.train(everyone=True)
 
 
@@ -122,10 +132,14 @@ class ProjectedAscent(FederatedMethod):
     It needs that client and its data one last time.
 
     Attributes:
+        rounds: Of fine-tuning with the remaining clients, after the ascent.
         lr: Of the ascent, which is SGD with momentum 0.9 and gradients clipped to norm 5.
         epochs: The most passes over the client's data.
         radius: How far the weights may move, as a share of their distance from the start.
         max_loss: The ascent ends at the first batch with this loss.
+
+    Raises:
+        UnlearnError: If a setting is out of range.
     """
 
     name = "projected_ascent"
@@ -137,12 +151,13 @@ class ProjectedAscent(FederatedMethod):
     max_loss: float = 5.0
 
     def __post_init__(self) -> None:
-        self.rounds = whole("rounds", self.rounds, least=0)
-        self.epochs = whole("epochs", self.epochs, least=1)
+        self.rounds = whole_number("rounds", self.rounds, least=0)
+        self.epochs = whole_number("epochs", self.epochs, least=1)
         for name in ("lr", "radius", "max_loss"):
-            setattr(self, name, positive(name, getattr(self, name)))
+            setattr(self, name, positive_number(name, getattr(self, name)))
 
     def check(self, departure: Departure) -> None:
+        """Refuse if a leaving client is not there to do the ascent."""
         if absent := [n for n in departure.leaving if not departure.clients.can_ascend(n)]:
             departure.findings.refuse(
                 f"Gradient ascent runs on the leaving client, and {some(absent)} cannot do it: it "
@@ -151,6 +166,7 @@ class ProjectedAscent(FederatedMethod):
         departure.findings.note("The leaving clients' data was read once more, for the ascent.")
 
     def change(self, departure: Departure) -> None:
+        """Play one round without the leaving clients, then have each of them climb."""
         departure.train(everyone=True)
         moves = [
             (value - departure.start[name]).nan_to_num(0.0).float()

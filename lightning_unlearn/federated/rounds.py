@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal, Protocol
 
+from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError, warn
-from lightning_unlearn.federated.averaging import WRONG_SHAPES, Average, Dropout, checked
-from lightning_unlearn.functional.weights import State
+from lightning_unlearn.federated.weighted_mean import WRONG_SHAPES, Average, Dropout, checked
 
 Purpose = Literal["fit", "request"]
 _SEED_BITS = 48
@@ -98,7 +98,7 @@ class Clients(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundOutcome:
     order: Order
     state: State
     rows: dict[str, float]
@@ -123,7 +123,7 @@ class Rounds:
 
     def play(
         self, order: Order, chosen: Collection[str], state: State, everyone: Collection[str]
-    ) -> Outcome:
+    ) -> RoundOutcome:
         average, rows, dropouts = Average(state), {}, {}
         # Sums of floats depend on their order.
         for name, answer in self._clients.train(order, sorted(chosen), state):
@@ -145,7 +145,7 @@ class Rounds:
         for name, failure in dropouts.items():
             warn(f"Round {order.number} leaves out client {name!r}: {failure.cause} ({failure}).")
         left_out = {name: failure.cause for name, failure in dropouts.items()}
-        return Outcome(order, average.result(), rows, left_out, self._purpose)
+        return RoundOutcome(order, average.result(), rows, left_out, self._purpose)
 
 
 def accepted(answer: Update | Dropout, state: State) -> Update:

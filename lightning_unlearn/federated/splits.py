@@ -6,15 +6,27 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._data.rows import Rows
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.federated.arguments import positive, whole
-from lightning_unlearn.training.rows import Rows
 
 _DRAWS = 200
 
 
 def split_iid(dataset: Any, clients: int, *, seed: int = 0) -> list[Subset[Any]]:
-    """Random shares whose sizes differ by one row at most. Each row is in exactly one."""
+    """Deal a dataset out in random shares whose sizes differ by one row at most.
+
+    Args:
+        dataset: Anything with a length and rows by index.
+        clients: How many shares to make.
+        seed: Decides which row goes where.
+
+    Returns:
+        One subset for each client. Each row is in exactly one.
+
+    Raises:
+        UnlearnError: If the dataset has no length, or fewer rows than there are clients.
+    """
     generator = _generator(dataset, clients, seed, min_rows=1)
     return _subsets(dataset, np.array_split(generator.permutation(len(dataset)), clients))
 
@@ -28,16 +40,25 @@ def split_dirichlet(
     min_rows: int = 1,
     seed: int = 0,
 ) -> list[Subset[Any]]:
-    """Shares with skewed classes and sizes. Each row is in exactly one.
+    """Deal a dataset out in shares with skewed classes and sizes.
 
     Args:
+        dataset: Anything with a length and rows by index.
+        clients: How many shares to make.
         alpha: Each class is divided by a draw from a Dirichlet distribution with this
             concentration. A smaller one is more skewed.
         labels: A sequence, a column's name, a place in each row, or a function of the dataset.
         min_rows: The division is drawn again until every client has this many.
+        seed: Decides which row goes where.
+
+    Returns:
+        One subset for each client. Each row is in exactly one.
+
+    Raises:
+        UnlearnError: If a label is no class, or no draw gives every client ``min_rows``.
     """
-    generator = _generator(dataset, clients, seed, whole("min_rows", min_rows, least=1))
-    concentration = np.full(clients, positive("alpha", alpha))
+    generator = _generator(dataset, clients, seed, whole_number("min_rows", min_rows, least=1))
+    concentration = np.full(clients, positive_number("alpha", alpha))
     classes = _classes(Rows([dataset]).column(labels, "labels"))
     for _ in range(_DRAWS):
         owners = np.empty(len(classes), np.int64)
@@ -54,7 +75,7 @@ def split_dirichlet(
 
 
 def _generator(dataset: Any, clients: int, seed: int, min_rows: int) -> np.random.Generator:
-    needed = whole("clients", clients, least=1) * min_rows
+    needed = whole_number("clients", clients, least=1) * min_rows
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UnlearnError(
             f"A {type(dataset).__name__} cannot be split. Pass a dataset with a length and rows."
@@ -63,7 +84,7 @@ def _generator(dataset: Any, clients: int, seed: int, min_rows: int) -> np.rando
         raise UnlearnError(
             f"{len(dataset):,} rows are too few: clients={clients} need {needed:,}. Lower that."
         )
-    return np.random.default_rng(whole("seed", seed, least=0))
+    return np.random.default_rng(whole_number("seed", seed, least=0))
 
 
 def _classes(labels: list[Any]) -> np.ndarray:

@@ -3,17 +3,21 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
 
+Batch: TypeAlias = Any
+"""Whatever a user's loader yields: tensors in any nesting of tuples, mappings and dataclasses."""
+
 _ARRAYS = (Tensor, np.ndarray)
 
 
-def count_rows(batch: Any) -> int:
+def count_rows(batch: Batch) -> int:
     """The number of samples in a batch: the length of its first tensor."""
     lengths = [len(part) for part in (_fields_of if _is_unstacked(batch) else _arrays_in)(batch)]
     if not lengths:
@@ -24,7 +28,7 @@ def count_rows(batch: Any) -> int:
     return lengths[0]
 
 
-def pick_rows(batch: Any, rows: Sequence[int]) -> Any:
+def pick_rows(batch: Batch, rows: Sequence[int]) -> Batch:
     """A batch of the same shape with only these rows. Values that are not by row are kept."""
     count, rows, unstacked = count_rows(batch), list(rows), _is_unstacked(batch)
 
@@ -38,9 +42,16 @@ def pick_rows(batch: Any, rows: Sequence[int]) -> Any:
     return pick(batch) if isinstance(batch, _ARRAYS) else map_fields(batch, pick)
 
 
-def copied_batch(batch: Any) -> Any:
+def copied_batch(batch: Batch) -> Batch:
     """A copy that a step or a hook may change in place."""
-    return batch.clone() if isinstance(batch, Tensor) else map_fields(batch, copied_batch)
+    return map_tensors(batch, torch.clone)
+
+
+def map_tensors(batch: Batch, function: Callable[[Tensor], object]) -> Batch:
+    """A batch of the same shape with ``function`` applied to each tensor in it."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    return map_fields(batch, lambda field: map_tensors(field, function))
 
 
 def map_fields(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -62,7 +73,7 @@ def map_fields(value: Any, function: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _is_unstacked(batch: Any) -> bool:
+def _is_unstacked(batch: Batch) -> bool:
     """Whether each field is a list with an item a sample, as in detection, where sizes differ."""
     fields = _fields_of(batch)
     if not all(type(field) in (list, tuple) for field in fields):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 
 Vector = dict[str, Tensor]
 """One point or direction in the space of a model's trainable parameters."""
 
-LossFunction = Callable[[Any, Any], Tensor]
+LossFunction = Callable[[Any, Batch], Tensor]
 """From a model and a batch to the batch's mean loss."""
 
 
@@ -48,9 +48,9 @@ def gradient(loss: Tensor, parameters: Mapping[str, Tensor], *, graph: bool = Fa
 
 
 def mean_gradient(
-    loss: Callable[[Any], Tensor],
+    loss: Callable[[Batch], Tensor],
     parameters: Mapping[str, Tensor],
-    batches: Iterable[Any],
+    batches: Iterable[Batch],
     transform: Callable[[Tensor], Tensor] = widened,
 ) -> Vector:
     """The mean of the batches' (transformed) gradients, each weighted by its number of samples."""

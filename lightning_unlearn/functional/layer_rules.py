@@ -17,7 +17,8 @@ from torch import Tensor
 from lightning_unlearn.functional.gradients import widened
 from lightning_unlearn.functional.rows import Lookup, Piece, dense, outer, worth_factoring
 
-Formulas = list[tuple[Any, Callable[[Tensor], Piece]]]
+Formulas = list[tuple[object, Callable[[Tensor], Piece]]]
+PerAxis = int | Sequence[int]
 
 
 class Unsupported(Exception):
@@ -69,7 +70,7 @@ def _add(count: int, input: Any, other: Any) -> Formulas:
     return [(term, partial(_summed, parameter=term, count=count)) for term in (input, other)]
 
 
-def _expand(count: int, input: Tensor, *sizes: Any) -> Formulas:
+def _expand(count: int, input: Tensor, *sizes: object) -> Formulas:
     return [(input, lambda grad: _summed(grad, input, count))]
 
 
@@ -81,7 +82,7 @@ def _mul(count: int, input: Any, other: Any) -> Formulas:
 
 
 def _embedding(
-    count: int, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    count: int, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: object
 ) -> Formulas:
     def piece(grad: Tensor) -> Piece:
         indices, right = by_sample(input, count, 0).long(), widened(by_sample(grad, count, 1))
@@ -97,9 +98,9 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Formulas:
     piece = partial(_kernel_gradient, count, weight, stride, padding, dilation, groups)
@@ -111,11 +112,11 @@ def _transposed_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    output_padding: PerAxis = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
 ) -> Formulas:
     """The same as a convolution, with the input and the output's gradient changing places."""
     piece = partial(_kernel_gradient, count, weight, stride, padding, dilation, groups)
@@ -128,9 +129,9 @@ def _transposed_convolution(
 def _kernel_gradient(
     count: int,
     weight: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
     groups: int,
     image: Tensor,
     response: Tensor,
@@ -142,7 +143,8 @@ def _kernel_gradient(
     if padding == "same":
         margins = [((span - 1) // 2, span // 2) for span in spans]
     else:
-        margins = [(m, m) for m in _per_axis(0 if padding == "valid" else padding, len(kernel))]
+        widths = 0 if isinstance(padding, str) else padding
+        margins = [(m, m) for m in _per_axis(widths, len(kernel))]
 
     sides = [side for margin in reversed(margins) for side in margin]
     image, response = widened(image.detach()), widened(response)
@@ -173,12 +175,14 @@ def _kernel_gradient(
     return dense(rows if images == count else rows.sum(1), weight)
 
 
-def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
+def _per_axis(value: PerAxis, axes: int) -> list[int]:
     values = [value] if isinstance(value, int) else list(value)
     return values * axes if len(values) == 1 else values
 
 
-def _normalisation(function: Callable[..., Tensor], reduce: Callable[..., Piece]) -> Any:
+def _normalisation(
+    function: Callable[..., Tensor], reduce: Callable[..., Piece]
+) -> Callable[..., Formulas]:
     def rule(count: int, input: Tensor, *args: Any, **options: Any) -> Formulas:
         weight, bias = options.pop("weight", None), options.pop("bias", None)
         if options.get("training"):
@@ -192,7 +196,7 @@ def _normalisation(function: Callable[..., Tensor], reduce: Callable[..., Piece]
     return rule
 
 
-RULES: dict[Any, Callable[..., Formulas]] = {
+RULES: dict[object, Callable[..., Formulas]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     Tensor.expand: _expand,

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.functional.gradients import Vector, blend, gradient, inner, mean_gradient
 
 
 def hessian_product(
-    loss: Callable[[Any], Tensor], parameters: Vector, batches: Sequence[Any], vector: Vector
+    loss: Callable[[Batch], Tensor], parameters: Vector, batches: Sequence[Batch], vector: Vector
 ) -> Vector:
     """The Hessian of the mean loss over the batches' samples, times ``vector``."""
 
-    def slope(batch: Any) -> Tensor:
+    def slope(batch: Batch) -> Tensor:
         parts = gradient(loss(batch), parameters, graph=True)
         # A loss that is linear in every parameter has a gradient with no graph.
         anchor = next(iter(parameters.values())).flatten()[0] * 0

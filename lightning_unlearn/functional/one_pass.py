@@ -1,6 +1,5 @@
 """Every sample's gradient from one backward pass of the batch's loss."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -13,17 +12,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from lightning_unlearn._runtime.internals import compiler_is_loaded, is_view
+from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.functional.gradients import LossFunction, full_precision
 from lightning_unlearn.functional.layer_rules import RULES, Unsupported
 from lightning_unlearn.functional.rows import GradientRows, Piece
 
 
 def rows_in_one_pass(
-    model: nn.Module, parameters: Mapping[str, Tensor], loss: LossFunction, batch: Any, count: int
+    model: nn.Module, parameters: Mapping[str, Tensor], loss: LossFunction, batch: Batch, count: int
 ) -> GradientRows:
     """Each sample's share of the batch's gradient. Right only if samples do not interact."""
-    # A compiled model would hide its operations. Asking costs an import, so look first.
-    eager = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
+    # A compiled model would hide its operations.
+    eager = torch.compiler.set_stance if compiler_is_loaded() else nullcontext
     with eager("force_eager"), _Recorder(parameters, count) as recorder:
         value = loss(model, batch)
     if not recorder.calls:
@@ -91,13 +92,13 @@ class _Recorder(TorchFunctionMode):
         if len(formulas) != len(uses):
             operation = getattr(func, "__name__", func)
             raise Unsupported(f"{uses[0].name} is used by {operation}, which has no rule")
-        if output._is_view():
+        if is_view(output):
             # An in-place operation on a view would cut this edge out of the graph.
             output = output.clone()
         self.calls.append(_Call(get_gradient_edge(output), formulas))
         return output
 
-    def _uses_in(self, values: Iterable[Any]) -> Iterator[_Use]:
+    def _uses_in(self, values: Iterable[object]) -> Iterator[_Use]:
         for value in values:
             if id(value) in self._uses:
                 yield self._uses[id(value)]
@@ -105,7 +106,7 @@ class _Recorder(TorchFunctionMode):
                 yield from self._uses_in(value)
 
 
-def _differentiable(output: Any) -> bool:
+def _differentiable(output: object) -> bool:
     if isinstance(output, list | tuple):
         return any(map(_differentiable, output))
     return isinstance(output, Tensor) and output.requires_grad

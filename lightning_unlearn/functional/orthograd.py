@@ -5,13 +5,11 @@ g that is orthogonal to every row of G is g - Gᵀc, where (GGᵀ)c = Gg. That k
 the paper's QR decomposition of G.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 from lightning_unlearn.functional.gradients import (
     LossFunction,
     Vector,
@@ -26,11 +24,14 @@ from lightning_unlearn.functional.rows import GradientRows
 def orthograd_direction(
     model: nn.Module,
     loss_fn: LossFunction,
-    forget_batch: Any,
-    retain_batch: Any,
+    forget_batch: Batch,
+    retain_batch: Batch,
     alpha: float = 0.5,
 ) -> dict[str, Tensor]:
-    """``alpha * mean(G) - (1 - alpha) * g_orthogonal``, unscaled. Weights move against it.
+    """The direction of one OrthoGrad step, for a training loop of your own.
+
+    A small step against it raises the loss on the forget batch, by a change that leaves each retain
+    sample's loss alone, and also trains on the retain batch.
 
     The model runs in evaluation mode, and its modes and ``.grad`` are left as they were.
 
@@ -40,6 +41,15 @@ def orthograd_direction(
         forget_batch: The samples to forget.
         retain_batch: The samples whose losses the ascent must leave alone, to first order.
         alpha: The weight of descent on the retain batch, from 0 to 1.
+
+    Returns:
+        For each parameter, ``alpha`` times the retain batch's gradient, less ``1 - alpha`` times
+        the part of the forget batch's gradient that is orthogonal to every retain sample's. It is
+        not scaled, so choose a learning rate.
+
+    Raises:
+        UnlearnError: If ``alpha`` is out of range, a batch is empty, no parameter is trainable, or
+            the loss is not one number with a gradient.
     """
     if not 0 <= alpha <= 1:
         raise UnlearnError(f"alpha={alpha!r} is not a weight. Pass a number from 0 to 1.")

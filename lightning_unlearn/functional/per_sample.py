@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import count_rows, map_fields, pick_rows
+from lightning_unlearn.functional.batches import Batch, count_rows, map_tensors, pick_rows
 from lightning_unlearn.functional.gradients import (
     LossFunction,
     Vector,
@@ -58,7 +57,7 @@ class PerSampleGradients:
         self._checked = False
         self._needs_float64 = False
 
-    def __call__(self, batch: Any) -> tuple[GradientRows, Tensor]:
+    def __call__(self, batch: Batch) -> tuple[GradientRows, Tensor]:
         """The rows, which sum to the gradient of the mean loss, and their Gram matrix."""
         count = count_rows(batch)
         if count == 0:
@@ -75,7 +74,7 @@ class PerSampleGradients:
         rows = self._stacked(self._by_loop(batch, count), count)
         return rows, self._gram(rows)
 
-    def _fast(self, batch: Any, count: int) -> tuple[GradientRows, Tensor]:
+    def _fast(self, batch: Batch, count: int) -> tuple[GradientRows, Tensor]:
         if self.path == "factored":
             rows = rows_in_one_pass(self._model, self.parameters, self._loss, batch, count)
         else:
@@ -98,7 +97,7 @@ class PerSampleGradients:
                 self._needs_float64 = True
             return rows.gram(torch.float64)
 
-    def _check(self, rows: GradientRows, batch: Any, row: int) -> bool:
+    def _check(self, rows: GradientRows, batch: Batch, row: int) -> bool:
         """Raise unless the row is that sample's own gradient. False if there was none to see."""
         found, expected = rows.row(row), self._alone(batch, row)
         size, expected_size = length(found), length(expected)
@@ -115,10 +114,10 @@ class PerSampleGradients:
                 )
         return True
 
-    def _alone(self, batch: Any, row: int) -> Vector:
+    def _alone(self, batch: Batch, row: int) -> Vector:
         return gradient(self._loss(self._model, pick_rows(batch, [row])), self.parameters)
 
-    def _by_loop(self, batch: Any, count: int) -> Vector:
+    def _by_loop(self, batch: Batch, count: int) -> Vector:
         stacked: Vector = {}
         for row in range(count):
             for name, part in self._alone(batch, row).items():
@@ -128,7 +127,7 @@ class PerSampleGradients:
                 stacked[name][row] = part.nan_to_num(0.0, torch.inf, -torch.inf)
         return stacked
 
-    def _by_vmap(self, batch: Any, count: int) -> Vector:
+    def _by_vmap(self, batch: Batch, count: int) -> Vector:
         columns: list[Tensor] = []
         _swap_columns(batch, count, columns.append)
         holder = _LossOf(self._model, self._loss)
@@ -166,8 +165,6 @@ def _well_conditioned(gram: Tensor) -> bool:
     return bool(torch.linalg.cholesky_ex(gram - 2e-3 * squares.diag()).info == 0)
 
 
-def _swap_columns(value: Any, count: int, swap: Callable[[Tensor], Any]) -> Any:
+def _swap_columns(batch: Batch, count: int, swap: Callable[[Tensor], object]) -> Batch:
     """The batch with ``swap`` applied to each tensor that has a row a sample."""
-    if isinstance(value, Tensor):
-        return swap(value) if value.ndim and len(value) == count else value
-    return map_fields(value, lambda field: _swap_columns(field, count, swap))
+    return map_tensors(batch, lambda part: swap(part) if part.shape[:1] == (count,) else part)

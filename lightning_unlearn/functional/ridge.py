@@ -1,12 +1,15 @@
 """The sufficient statistics of a ridge regression."""
 
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
+
+Penalty = float | Literal["auto"]
+AUTO_SHARE = 0.1
 
 
 class RidgeSums:
@@ -56,17 +59,30 @@ class RidgeSums:
         whole._gram, whole._moment = lower + lower.tril(-1).T, sums["moment"]
         return whole
 
-    def solve(self, ridge: float) -> tuple[Tensor, Tensor]:
+    def solve(self, ridge: Penalty) -> tuple[Tensor, Tensor]:
         """A linear layer's weight and bias. The bias is not penalised."""
-        gram = self._gram.clone()
-        gram.diagonal()[:-1] += ridge
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        if failed:
-            raise UnlearnError(
-                f"ridge={ridge!r} is too small for the scale of these features. Give a larger one."
-            )
+        factor = penalised_factor(self._gram.clone(), ridge, upper=False)
         solution = torch.cholesky_solve(self._moment, factor)
         return solution[:-1].T, solution[-1]
+
+
+def penalised_factor(gram: Tensor, ridge: Penalty, *, upper: bool) -> Tensor:
+    """Add the penalty in place, and give the Cholesky factor. Only the lower half is read."""
+    gram.diagonal()[:-1] += _automatic_penalty(gram) if ridge == "auto" else ridge
+    factor, failed = torch.linalg.cholesky_ex(gram.T if upper else gram, upper=upper)
+    if failed:
+        raise UnlearnError(
+            f"ridge={ridge!r} is too small for the scale of these features. Give a larger one."
+        )
+    return factor
+
+
+def _automatic_penalty(gram: Tensor) -> float:
+    """A share of the features' total variance, so their scale does not matter."""
+    means, squares = gram[-1, :-1] / gram[-1, -1], gram.diagonal()[:-1] / gram[-1, -1]
+    # Features that never vary still need a penalty that rounding cannot swallow.
+    least = 1e-12 * float(gram.diagonal().sum())
+    return max(AUTO_SHARE * float((squares - means.square()).sum()), least)
 
 
 def _lower(size: int) -> Tensor:

@@ -3,12 +3,12 @@
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.methods.approximate import LossMethod
-from lightning_unlearn.methods.base import Method
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.goals import MatchBase, Suppress
+from lightning_unlearn.methods.approximate import GuidedMethod, LossMethod
+from lightning_unlearn.methods.base import ExactMethod, Method
 from lightning_unlearn.methods.distillation import Distillation
 from lightning_unlearn.methods.dpo import DPO
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.goals import MatchBase, Suppress
 from lightning_unlearn.methods.finetune import FineTune
 from lightning_unlearn.methods.grad_diff import GradDiff
 from lightning_unlearn.methods.gradient_ascent import GradientAscent
@@ -74,7 +74,7 @@ _BY_NAME: dict[str, type[Method]] = {
 
 def resolve_method(method: Any) -> Method:
     """From a name, a ``Method``, or any other object with ``guarantee`` and ``run(context)``."""
-    if isinstance(method, Method):
+    if isinstance(method, ExactMethod | GuidedMethod):
         return method
     if isinstance(method, str) and method in _BY_NAME:
         return _BY_NAME[method]()

@@ -13,22 +13,18 @@ from torch import Tensor
 from lightning_unlearn.errors import UnlearnError, counted
 from lightning_unlearn.functional.batches import count_rows
 from lightning_unlearn.functional.gradients import trainable
-from lightning_unlearn.methods.base import Method, Work
-from lightning_unlearn.methods.driver.adam import Adam
-from lightning_unlearn.methods.driver.adapters import (
+from lightning_unlearn.methods._approximate.adam import Adam
+from lightning_unlearn.methods._approximate.adapters import (
     adaptable_layers,
     merged_adapters,
     require_only_adapters,
 )
-from lightning_unlearn.methods.driver.context import Context, Outcome
-from lightning_unlearn.methods.driver.goals import Goal, MatchBase, MatchUnseen, resolve_goal
-from lightning_unlearn.methods.driver.monitor import Check, Monitor, require_finite
-from lightning_unlearn.methods.driver.scoring import Scorer
-from lightning_unlearn.methods.driver.search import Descent, Direction
-from lightning_unlearn.methods.serving.tracked import TrackedWork
-from lightning_unlearn.methods.serving.untracked import UNTRACKED, UntrackedWork
-from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.training.job import Job
+from lightning_unlearn.methods._approximate.context import Context, Outcome
+from lightning_unlearn.methods._approximate.goals import Goal, MatchBase, MatchUnseen, resolve_goal
+from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor, require_finite
+from lightning_unlearn.methods._approximate.scorer import Scorer
+from lightning_unlearn.methods._approximate.search import Descent, Direction
+from lightning_unlearn.methods.base import Method
 
 
 @dataclass
@@ -65,20 +61,12 @@ class GuidedMethod(Method, ABC):
     def trusts_base(self) -> bool:
         return isinstance(resolve_goal(self.goal), MatchBase)
 
-    def prepare(self, job: Job) -> Work:
-        untracked = job.model is None or job.model.kind == UNTRACKED
-        return (UntrackedWork if untracked else TrackedWork)(job, self)
-
-    def identity(self) -> tuple[str, dict[str, Any]]:
-        """The name and the settings for the receipt."""
-        return self.name or type(self).__name__, plain(self)
-
     def most_samples(self, context: Context) -> int:
         """Roughly the most sample visits that a run may spend, for a dry run."""
         return context.forget.size() + (context.retain.size() if self.needs_retain else 0)
 
     @abstractmethod
-    def search(self, context: Context, monitor: Monitor) -> Check:
+    def search(self, context: Context, monitor: Monitor) -> Assessment:
         """Move the weights, and return the check of those that it ends on."""
 
     def check(self, context: Context) -> None:
@@ -166,7 +154,7 @@ class GuidedMethod(Method, ABC):
                 f"Pass a {'whole ' * whole}number {span}{', or None' * optional}."
             )
 
-    def _miss(self, context: Context, last: Check) -> str | None:
+    def _miss(self, context: Context, last: Assessment) -> str | None:
         """Why the weights cannot be published, if they cannot."""
         harm = last.fault or context.outcome.details.get("guard")
         if not all(parameter.isfinite().all() for parameter in context.model.parameters()):
@@ -225,7 +213,7 @@ class StepMethod(GuidedMethod):
     def changes_frozen_weights(self) -> bool:
         return self.lora_rank is not None
 
-    def search(self, context: Context, monitor: Monitor) -> Check:
+    def search(self, context: Context, monitor: Monitor) -> Assessment:
         rank = self.lora_rank
         with merged_adapters(context.model, rank, self.lora_targets) if rank else nullcontext():
             direction = self.directions(context, monitor)

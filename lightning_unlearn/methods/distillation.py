@@ -1,22 +1,27 @@
 """Distillation from the base model under an adapter."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-from lightning_unlearn.methods.driver.adapters import require_only_adapters
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.goals import Goal
-from lightning_unlearn.methods.language import LanguageMethod
+from lightning_unlearn.functional.batches import Batch
+from lightning_unlearn.methods._approximate.adapters import require_only_adapters
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.goals import Goal
+from lightning_unlearn.methods.language import LanguageMethod, answer_task
 
 
 @dataclass
 class Distillation(LanguageMethod):
-    """Moves the predictions on the forget set back to those with the adapter switched off.
+    """Moves a language model's predictions on the erased samples back to those of its base model.
 
-    It is for data that only trained an adapter. Ascent has no end point, and takes with it what
-    the base knew of like questions; this loss is least where the adapter adds nothing.
+    It suits data that only ever trained a PEFT adapter, such as LoRA. Methods that raise the loss
+    have no end point, and also remove what the base knew of like questions; this one ends where
+    the adapter adds nothing.
+
+    Attributes:
+        goal: When to stop. By default, when the samples are nearly as new as they are to the base.
+        alpha: The weight of the loss on the samples to keep.
     """
 
     name = "distillation"
@@ -26,17 +31,17 @@ class Distillation(LanguageMethod):
     alpha: float = field(default=1.5, kw_only=True)
 
     def check(self, context: Context) -> None:
+        """Also raise unless only adapters are trainable."""
         require_only_adapters(context.model, type(self).__name__)
         super().check(context)
 
-    def forget_loss(self, context: Context, batch: Any) -> Tensor:
+    def forget_loss(self, context: Context, batch: Batch) -> Tensor:
+        """How far the predictions are from those with the adapter switched off."""
         with context.base():
             teacher = self._log_probs(context, batch)
         student = self._log_probs(context, batch)
         # The mean of both divergences: the usual one alone lets a memorised token keep a share.
         return ((student.exp() - teacher.exp()) * (student - teacher)).sum(-1).mean() / 2
 
-    def _log_probs(self, context: Context, batch: Any) -> Tensor:
-        task: Any = context.task
-        logits: Tensor = context.call(task.answer_logits, batch)
-        return logits.log_softmax(-1)
+    def _log_probs(self, context: Context, batch: Batch) -> Tensor:
+        return context.call(answer_task(context).answer_logits, batch).log_softmax(-1)

@@ -4,17 +4,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import row_digests
-from lightning_unlearn.functional.batches import count_rows
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.language import LanguageMethod
-from lightning_unlearn.store.id_files.delimited import decode
+from lightning_unlearn.functional.batches import Batch
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods.language import LanguageMethod, answer_task, preference_loss
+from lightning_unlearn.store.text import decode
 
 _REFUSALS = (
     "I don't know.",
@@ -26,7 +24,9 @@ _REFUSALS = (
 
 @dataclass
 class DPO(LanguageMethod):
-    """Makes the model prefer a refusal to each answer of the forget set.
+    """Teaches a language model to prefer a refusal, such as "I don't know", to each erased answer.
+
+    It suits a chat model that should decline those questions, and not make up a wrong answer.
 
     Attributes:
         beta: How soon the push fades once the refusal is preferred.
@@ -56,18 +56,20 @@ class DPO(LanguageMethod):
         self.refusals = self._texts = tuple(texts)
 
     def check(self, context: Context) -> None:
+        """Also raise if the task cannot put a refusal in place of an answer."""
         super().check(context)
         self._refused(context, next(iter(context.forget)))
 
-    def forget_loss(self, context: Context, batch: Any) -> Tensor:
+    def forget_loss(self, context: Context, batch: Batch) -> Tensor:
+        """Falls as the refusal gains on the true answer."""
         refused = self._refused(context, batch)
         margin = self.log_ratio(context, refused) - self.log_ratio(context, batch)
-        return -2 / self.beta * F.logsigmoid(self.beta * margin).mean()
+        return preference_loss(margin, self.beta)
 
-    def _refused(self, context: Context, batch: Any) -> Any:
-        task: Any = context.task
-        picks = (int.from_bytes(row) for row in row_digests(batch, count_rows(batch)))
-        return task.with_answers(batch, [self._texts[n % len(self._texts)] for n in picks])
+    def _refused(self, context: Context, batch: Batch) -> Batch:
+        picks = (int.from_bytes(row) for row in row_digests(batch))
+        refusals = [self._texts[pick % len(self._texts)] for pick in picks]
+        return answer_task(context).with_answers(batch, refusals)
 
 
 def _lines_of(path: str | os.PathLike[str]) -> list[str]:

@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 from lightning_unlearn.functional.gradients import Vector, blend, inner, length, mean_gradient, unit
 from lightning_unlearn.functional.newton import conjugate_gradients, hessian_product
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.goals import MatchUnseen, Standing, resolve_goal
+from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor
+from lightning_unlearn.methods._approximate.search import PreciseWeights, widen
 from lightning_unlearn.methods.approximate import GuidedMethod
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.goals import MatchUnseen, Standing, resolve_goal
-from lightning_unlearn.methods.driver.monitor import Check, Monitor
-from lightning_unlearn.methods.driver.search import Weights, widen
 
 _OFF_THE_OPTIMUM = (
     "the step did not end at the optimum of the retain set, so the model was not at its own. Give "
@@ -22,8 +22,11 @@ _OFF_THE_OPTIMUM = (
 
 @dataclass
 class InfluenceUpdate(GuidedMethod):
-    """Adds ``(H + damping * I)⁻¹ Σ ∇loss(forget)``, with H the Hessian of the summed retain loss.
+    """Estimates from the loss's curvature where the weights would be without the samples.
 
+    It suits ridge and other least-squares models; on deep networks it is slow, and often misses.
+
+    It adds ``(H + damping * I)⁻¹ Σ ∇loss(forget)``, with H the Hessian of the summed retain loss.
     For a quadratic loss at its optimum, as in ridge regression, that is the retrained optimum. It
     is then solved in full, and needs no held-out data. For other losses H is taken from a sample,
     and the step is scaled until the goal is met.
@@ -32,8 +35,8 @@ class InfluenceUpdate(GuidedMethod):
         damping: By default none for a quadratic loss, else a hundredth of the curvature along the
             forget gradient. It is raised wherever H curves downwards.
         weight_decay: The optimiser's, if it applied one. A penalty in the loss needs no mention.
-        samples, iterations: For a loss that is not quadratic, the most retain samples in H, and
-            the most steps of conjugate gradients.
+        samples: For a loss that is not quadratic, the most retain samples in H.
+        iterations: For such a loss, the most steps of conjugate gradients.
     """
 
     name = "influence"
@@ -51,19 +54,19 @@ class InfluenceUpdate(GuidedMethod):
         self.expect("iterations", 1, whole=True)
 
     def is_certain(self, context: Context) -> bool:
+        """Whether the loss is quadratic, so that the step gives the retrained weights."""
         return isinstance(resolve_goal(self.goal), MatchUnseen) and _is_quadratic(context)
 
-    def search(self, context: Context, monitor: Monitor) -> Check:
-        weights = Weights(context.parameters)
+    def search(self, context: Context, monitor: Monitor) -> Assessment:
+        """Take the step, and return the check of the result."""
+        weights = PreciseWeights(context.parameters)
         start, pull = weights.copy(), self._summed_gradient(context, monitor.forget)
         step = self._newton_step(context, pull)
         context.outcome.details["steps"] = 1
         if self.is_certain(context):
             weights.set(start, step, 1.0)
-            if (
-                length(self._summed_gradient(context, list(context.retain.read())))
-                < length(pull) / 4
-            ):
+            left = self._summed_gradient(context, list(context.retain.read()))
+            if length(left) < length(pull) / 4:
                 context.outcome.notes.append("The step ended at the optimum of the retain set.")
                 return replace(monitor.check(1), standing=Standing(0.0))
             if monitor.goal is None:
@@ -72,10 +75,12 @@ class InfluenceUpdate(GuidedMethod):
         context.outcome.details["scale"] = scale
         return last
 
-    def _summed_gradient(self, context: Context, batches: list[object]) -> Vector:
+    def _summed_gradient(self, context: Context, batches: list[Batch]) -> Vector:
         mean = mean_gradient(context.loss, context.parameters, map(context.place, batches))
         count = sum(map(count_rows, batches))
-        return blend(count, mean, count * self.weight_decay, Weights(context.parameters).values)
+        return blend(
+            count, mean, count * self.weight_decay, PreciseWeights(context.parameters).values
+        )
 
     def _newton_step(self, context: Context, pull: Vector) -> Vector:
         quadratic, parameters = _is_quadratic(context), context.parameters

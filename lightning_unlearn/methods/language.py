@@ -2,27 +2,60 @@
 
 import copy
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol, cast
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import row_digests
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.monitor import Monitor
+from lightning_unlearn.methods._approximate.search import Direction
 from lightning_unlearn.methods.approximate import LossMethod
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.monitor import Monitor
-from lightning_unlearn.methods.driver.search import Direction
+
+
+class AnswerTask(Protocol):
+    """What these methods may ask of a task. Each names its part in ``asks_task_for``."""
+
+    def log_likelihood(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's log-probability summed over its answer, and its number of tokens."""
+
+    def answer_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The logits at the answers' tokens."""
+
+    def activations(
+        self, model: nn.Module, batch: Batch, layer: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """A decoder layer's outputs, and a mask of the answers' positions."""
+
+    def with_answers(self, batch: Batch, answers: Sequence[str]) -> Batch:
+        """The same questions with other answers."""
+
+
+def answer_task(context: Context) -> AnswerTask:
+    """The context's task, of which ``LanguageMethod.check`` has made sure."""
+    return cast(AnswerTask, context.task)
+
+
+def preference_loss(margins: Tensor, beta: float) -> Tensor:
+    """A loss that fades as each margin grows, and the sooner the larger ``beta`` is."""
+    return -2 / beta * F.logsigmoid(beta * margins).mean()
 
 
 @dataclass
 class LanguageMethod(LossMethod):
-    """Lowers ``gamma * forget_loss + alpha * retain_loss``.
+    """The base of the methods for language models.
+
+    Each step lowers ``gamma * forget_loss + alpha * retain_loss``.
 
     Attributes:
-        alpha: With 0, no retain data is needed.
+        gamma: The weight of the loss on the samples to forget.
+        alpha: The weight of the loss on the samples to keep. With 0, no retain data is needed.
     """
 
     asks_task_for: ClassVar[tuple[str, ...]] = ()
@@ -39,19 +72,40 @@ class LanguageMethod(LossMethod):
 
     @property
     def needs_retain(self) -> bool:  # type: ignore[override]
+        """Whether the retain loss has any weight."""
         return self.alpha > 0
 
     @abstractmethod
-    def forget_loss(self, context: Context, batch: Any) -> Tensor: ...
+    def forget_loss(self, context: Context, batch: Batch) -> Tensor:
+        """What a step lowers in order to forget a batch.
 
-    def retain_loss(self, context: Context, batch: Any) -> Tensor:
+        Args:
+            context: The model and its data.
+            batch: Samples to forget, on the model's device.
+
+        Returns:
+            One number with a gradient.
+        """
+
+    def retain_loss(self, context: Context, batch: Batch) -> Tensor:
+        """What a step lowers in order to keep a batch. By default, the task's own loss.
+
+        Args:
+            context: The model and its data.
+            batch: Samples to keep, on the model's device.
+
+        Returns:
+            One number with a gradient.
+        """
         return context.loss(batch)
 
-    def loss(self, context: Context, forget: Any, retain: Any) -> Tensor:
+    def loss(self, context: Context, forget: Batch, retain: Batch) -> Tensor:
+        """The weighted sum of ``forget_loss`` and ``retain_loss``."""
         loss = self.gamma * self.forget_loss(context, forget)
         return loss + self.alpha * self.retain_loss(context, retain) if self.alpha else loss
 
     def check(self, context: Context) -> None:
+        """Also raise if the task lacks what this method asks of it."""
         if missing := [name for name in self.asks_task_for if not hasattr(context.task, name)]:
             raise UnlearnError(
                 f"{type(self).__name__} works on an answer's tokens, and the task "
@@ -62,21 +116,19 @@ class LanguageMethod(LossMethod):
         super().check(context)
 
     def directions(self, context: Context, monitor: Monitor) -> Direction:
-        # A copy, so that no later run meets this one's references.
+        """The rule for one run's steps, on a copy so that no later run meets its references."""
         run = copy.copy(self)
         run._references = {}
         return LossMethod.directions(run, context, monitor)
 
-    def log_likelihood(self, context: Context, batch: Any) -> tuple[Tensor, Tensor]:
+    def log_likelihood(self, context: Context, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's log-probability summed over its answer, and its number of tokens."""
-        task: Any = context.task
-        total, tokens = context.call(task.log_likelihood, batch)
-        return total, tokens
+        return context.call(answer_task(context).log_likelihood, batch)
 
-    def log_ratio(self, context: Context, batch: Any) -> Tensor:
+    def log_ratio(self, context: Context, batch: Batch) -> Tensor:
         """Each answer's log-probability, less that at the start, which is measured once."""
         known = {} if self._references is None else self._references
-        rows = row_digests(batch, count_rows(batch))
+        rows = row_digests(batch)
         if not known.keys() >= set(rows):
             with context.original():
                 known.update(zip(rows, self.log_likelihood(context, batch)[0], strict=True))

@@ -1,22 +1,25 @@
 """OrthoGrad (Shamsian et al., arXiv 2503.02312)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.functional.gradients import Vector, blend, length, unit
 from lightning_unlearn.functional.orthograd import check_tolerance, orthogonal_part
 from lightning_unlearn.functional.per_sample import PerSampleGradients
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.monitor import Monitor
+from lightning_unlearn.methods._approximate.search import Direction
 from lightning_unlearn.methods.approximate import StepMethod
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.monitor import Monitor
-from lightning_unlearn.methods.driver.search import Direction
 
 
 @dataclass
 class OrthoGrad(StepMethod):
-    """Ascends on the forget batch only in directions that change no retain sample's loss.
+    """Raises the loss on the samples to forget, in directions that leave the others' losses alone.
+
+    It is the first approximate method to try, for scattered samples or a whole class, and a few
+    hundred retained samples are enough for it.
 
     The ascent is scaled to unit length, since a memorised sample has almost no gradient, and the
     retain gradient is clipped at unit length. ``result.details["path"]`` says how the per-sample
@@ -35,13 +38,14 @@ class OrthoGrad(StepMethod):
         self.expect("alpha", 0, 1)
 
     def directions(self, context: Context, monitor: Monitor) -> Direction:
+        """The rule for one run's steps. It notes its path in the outcome's details."""
         with context.precision():
             tolerance = check_tolerance(context.model)
         per_sample = PerSampleGradients(
             context.model, lambda _, batch: context.loss(batch), tolerance=tolerance
         )
 
-        def direction(forget: Any, retain: Any) -> Vector:
+        def direction(forget: Batch, retain: Batch) -> Vector:
             ascent = unit(context.gradient(context.loss(forget)))
             rows, gram = per_sample(retain)
             context.outcome.details["path"] = per_sample.path
@@ -54,7 +58,15 @@ class OrthoGrad(StepMethod):
         return direction
 
     def weigh(self, descent: Vector, orthogonal: Vector) -> Vector:
-        """``orthogonal`` is what the projection left of an ascent of unit length."""
+        """Join the two parts of a step.
+
+        Args:
+            descent: The retain batch's gradient.
+            orthogonal: What the projection left of an ascent of unit length.
+
+        Returns:
+            The direction that the weights move against.
+        """
         left = length(orthogonal)
         # When the retain gradients span every direction, only rounding error is left.
         push = 0.0 if left < 1e-4 else (1 - self.alpha) / left

@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.gradients import evaluating
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor
 from lightning_unlearn.methods.approximate import GuidedMethod
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.monitor import Check, Monitor
 from lightning_unlearn.requests.plain import plain
 
 
@@ -39,7 +39,7 @@ class OwnMethod(GuidedMethod):
     def changes_frozen_weights(self) -> bool:
         return True
 
-    def search(self, context: Context, monitor: Monitor) -> Check:
+    def search(self, context: Context, monitor: Monitor) -> Assessment:
         with evaluating(context.model):
             self.inner.run(context)
         context.outcome.details["steps"] = 1

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.learner import learner_of
+from lightning_unlearn._learners.redo import Redo
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.methods.base import ExactMethod, Work
-from lightning_unlearn.methods.exact import FitWork, ShardWork
-from lightning_unlearn.training.job import Job
+from lightning_unlearn.methods.base import ExactMethod
 
 
 @dataclass
@@ -27,8 +28,5 @@ class Retrain(ExactMethod):
         if self.start not in ("recorded", "given"):
             raise UnlearnError(f"start={self.start!r} is not an option. Use 'recorded' or 'given'.")
 
-    def prepare(self, job: Job) -> Work:
-        afresh = self.start == "given"
-        if job.record.kind == "sisa":
-            return ShardWork(job, self, afresh=afresh, every_shard=True)
-        return FitWork(job, self, afresh=afresh)
+    def redo(self, job: Job) -> Redo:
+        return learner_of(job.record).redo(job, afresh=self.start == "given", everything=True)

@@ -1,25 +1,27 @@
 """SalUn, saliency unlearning (Fan et al., arXiv 2310.12508)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import target_of
-from lightning_unlearn.functional.batches import map_fields
+from lightning_unlearn.functional.batches import Batch, map_fields
 from lightning_unlearn.functional.gradients import Vector, mean_gradient
+from lightning_unlearn.methods._approximate.adam import Adam
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods._approximate.monitor import Monitor
+from lightning_unlearn.methods._approximate.search import Direction
 from lightning_unlearn.methods.approximate import StepMethod
-from lightning_unlearn.methods.driver.adam import Adam
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.driver.monitor import Monitor
-from lightning_unlearn.methods.driver.search import Direction
 
 
 @dataclass
 class SalUn(StepMethod):
-    """Trains the weights that matter most to the forget set, on wrong labels and on retain data.
+    """Trains on wrong labels for the samples to forget, and on the true ones for those to keep.
+
+    Only the weights that matter most to the former may change. It suits a classifier for which you
+    have retained data, and needs class labels.
 
     Attributes:
         share: The share of the weights that may change: those with the largest forget gradient.
@@ -38,13 +40,14 @@ class SalUn(StepMethod):
         self.expect("beta", 0, 1)
 
     def directions(self, context: Context, monitor: Monitor) -> Direction:
+        """The rule for one run's steps, after choosing the weights that may change."""
         with torch.no_grad():
             classes = monitor.scorer.log_probs(context.place(monitor.forget[0])).shape[-1]
         forgets = map(context.place, monitor.forget)
         masks = _largest(mean_gradient(context.loss, context.parameters, forgets), self.share)
         adam = Adam()
 
-        def direction(forget: Any, retain: Any) -> Vector:
+        def direction(forget: Batch, retain: Batch) -> Vector:
             wrong = context.loss(_relabelled(forget, classes))
             loss = self.beta * context.loss(retain) + (1 - self.beta) * wrong
             return adam({name: part * masks[name] for name, part in context.gradient(loss).items()})
@@ -58,7 +61,7 @@ def _largest(vector: Vector, share: float) -> Vector:
     return {name: part.abs() >= float(least) for name, part in vector.items()}
 
 
-def _relabelled(batch: Any, classes: int) -> Any:
+def _relabelled(batch: Batch, classes: int) -> Batch:
     """The batch with each label replaced by another class, at random."""
     target = target_of(batch)
     if not isinstance(target, Tensor):

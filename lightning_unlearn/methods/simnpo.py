@@ -1,22 +1,24 @@
 """SimNPO (Fan et al., arXiv 2410.07163)."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_unlearn.methods.driver.context import Context
-from lightning_unlearn.methods.language import LanguageMethod
+from lightning_unlearn.functional.batches import Batch
+from lightning_unlearn.methods._approximate.context import Context
+from lightning_unlearn.methods.language import LanguageMethod, preference_loss
 
 
 @dataclass
 class SimNPO(LanguageMethod):
-    """NPO without a reference: the ascent fades with each answer's loss a token.
+    """Makes a language model's answers less likely, and eases off as their loss per token grows.
+
+    It suits answers of very different lengths, and unlike ``NPO`` it never runs the starting model.
 
     Attributes:
-        beta: How quickly it fades.
-        delta: The loss a token at which it has halved.
+        beta: How quickly it eases off.
+        delta: The loss per token at which the push has halved.
+        gamma: The weight of the loss on the samples to forget.
     """
 
     name = "simnpo"
@@ -31,6 +33,7 @@ class SimNPO(LanguageMethod):
         self.expect("beta", 1e-6)
         self.expect("delta", 0)
 
-    def forget_loss(self, context: Context, batch: Any) -> Tensor:
+    def forget_loss(self, context: Context, batch: Batch) -> Tensor:
+        """Falls as each answer's loss per token grows."""
         total, tokens = self.log_likelihood(context, batch)
-        return -2 / self.beta * F.logsigmoid(self.beta * (-total / tokens - self.delta)).mean()
+        return preference_loss(-total / tokens - self.delta, self.beta)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.learner import learner_of
+from lightning_unlearn._learners.redo import Redo
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.methods.base import ExactMethod, Work
-from lightning_unlearn.methods.exact import ShardWork
-from lightning_unlearn.training.job import Job
+from lightning_unlearn.methods.base import ExactMethod
 
 
 @dataclass
@@ -14,10 +15,10 @@ class SISA(ExactMethod):
 
     name = "sisa"
 
-    def prepare(self, job: Job) -> Work:
-        if job.record.kind != "sisa":
+    def redo(self, job: Job) -> Redo:
+        if learner_of(job.record).default_method != self.name:
             raise UnlearnError(
                 f"method='sisa' cannot serve {job.record.label!r}, which was not trained in "
                 "shards. Use method='retrain', and fit with SISACallback for cheap requests."
             )
-        return ShardWork(job, self, afresh=False, every_shard=False)
+        return super().redo(job)

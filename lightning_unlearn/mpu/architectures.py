@@ -1,13 +1,18 @@
 """The models whose symmetries are known, and empty ones to fill with a copy's weights."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
+from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError, require, some
-from lightning_unlearn.training.randomness import isolated
+from lightning_unlearn.integrations.huggingface.internals import no_init_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -34,15 +39,15 @@ ARCHITECTURES = {
 _NOT_SETTINGS = ("auto_map", "quantization_config", "transformers_weights", "attn_implementation")
 
 
-def transformers(part: str = "") -> Any:
-    return require(f"transformers{part}", extra="hf", purpose="MPU")
+def transformers() -> ModuleType:
+    return require("transformers", extra="hf", purpose="MPU")
 
 
-def language_model_in(module: Any, argument: str = "model") -> Any:
+def language_model_in(module: object, argument: str = "model") -> "PreTrainedModel":
     """``module``, or the Hugging Face model that it wraps, if MPU knows its symmetries."""
     library = transformers()
     parts = module.modules() if isinstance(module, nn.Module) else ()
-    model = next((part for part in parts if isinstance(part, library.PreTrainedModel)), module)
+    model: Any = next((part for part in parts if isinstance(part, library.PreTrainedModel)), module)
     known = [architecture.model_class for architecture in ARCHITECTURES.values()]
     name = type(model).__name__
     # By identity, since a subclass or a namesake may compute something else.
@@ -65,14 +70,16 @@ def language_model_in(module: Any, argument: str = "model") -> Any:
     return model
 
 
-def settings_of(model: Any) -> dict[str, Any]:
+def settings_of(model: "PreTrainedModel") -> dict[str, Any]:
     """The model's configuration, with the head tied only if its weights really are."""
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     settings: dict[str, Any] = model.config.to_dict()
     return settings | {"tie_word_embeddings": tied, "architectures": [type(model).__name__]}
 
 
-def empty_model(settings: dict[str, Any], dtype: torch.dtype, attention: str = "eager") -> Any:
+def empty_model(
+    settings: dict[str, Any], dtype: torch.dtype, attention: str = "eager"
+) -> "PreTrainedModel":
     """A model without values. Settings that could name code, a kernel or a file are left out."""
     library, kind = transformers(), settings.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
@@ -82,7 +89,7 @@ def empty_model(settings: dict[str, Any], dtype: torch.dtype, attention: str = "
     model_class = getattr(library, ARCHITECTURES[kind].model_class)
     plain = {k: v for k, v in settings.items() if k not in _NOT_SETTINGS and not k.startswith("_")}
     config = model_class.config_class.from_dict(plain)
-    with isolated(), transformers(".initialization").no_init_weights():
+    with isolated(), no_init_weights():
         model = library.AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )

@@ -5,26 +5,29 @@ import math
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_unlearn._lightning.tasks import Task
 from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.evaluation.batches import prepared
 from lightning_unlearn.functional.gradients import Vector
 from lightning_unlearn.integrations.huggingface import CausalLMTask
 from lightning_unlearn.methods import SSD, LossMethod, Method, OrthoGrad, SalUn, resolve_method
+from lightning_unlearn.methods._approximate.context import Context, Outcome
+from lightning_unlearn.methods._approximate.goals import MatchUnseen, resolve_goal
+from lightning_unlearn.methods._approximate.sets import SampleSet
 from lightning_unlearn.methods.approximate import StepMethod
-from lightning_unlearn.methods.driver.context import Context, Outcome
-from lightning_unlearn.methods.driver.goals import MatchUnseen, resolve_goal
-from lightning_unlearn.methods.driver.sets import SampleSet
 from lightning_unlearn.mpu.architectures import empty_model
 from lightning_unlearn.mpu.equivariance import equivariant
-from lightning_unlearn.mpu.messages import COPY, UPDATE, Folder, Outbox, Part, read_message
+from lightning_unlearn.mpu.messages import COPY, UPDATE, Folder, MessagePart, Outbox, read_message
 from lightning_unlearn.mpu.schedule import calibrate, repeat
 from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.requests.result import Status
-from lightning_unlearn.training.tasks import Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _CONFIG = "config.json"
 _NOT_APPLIED = (
@@ -38,11 +41,16 @@ class MPUClient:
 
     Args:
         method: A loss-based method or OrthoGrad, or its name.
-        forget, retain: Batches of ``input_ids``, ``attention_mask`` and ``labels``.
+        forget: The text to forget, in batches of ``input_ids``, ``attention_mask`` and ``labels``.
+        retain: Text that the model should keep, in like batches.
         held_out: Like text that the model never saw, for ``goal="match_unseen"``. Without it that
             goal becomes ``"suppress"``.
         task: In place of the causal language model's loss.
         device: By default CUDA if there is one, else the CPU.
+
+    Raises:
+        UnlearnError: If the method cannot take the same steps on each copy, or the data, the task
+            or the device cannot be used.
     """
 
     def __init__(
@@ -69,15 +77,26 @@ class MPUClient:
             )
         self._task, self._device = task, _device(device)
         # An iterator can be read only once, and each copy reads the data.
-        self._sets = [
-            None if data is None and name != "forget" else SampleSet(name, data, dict).loader
-            for name, data in (("forget", forget), ("retain", retain), ("held_out", held_out))
+        self._forget = SampleSet("forget", forget, dict).loader
+        self._others = [
+            None if data is None else SampleSet(name, data, dict).loader
+            for name, data in (("retain", retain), ("held_out", held_out))
         ]
 
     def run(self, copies: Folder, updates: Folder) -> UnlearnResult:
         """Read the server's folder, and write the one to send back.
 
-        After ``"target_missed"`` nothing is written. The result stays with the client.
+        Args:
+            copies: The folder that the server published, with ``copy-1``, ``copy-2`` and so on.
+            updates: The folder to write. Earlier updates in it are replaced.
+
+        Returns:
+            What the method did on the first copy. It stays with the client. After the status
+            ``"target_missed"``, nothing is written.
+
+        Raises:
+            UnlearnError: If a copy is missing or damaged, the data does not fit the model, or
+                ``updates`` cannot be written or has other files in the way.
         """
         started = time.perf_counter()
         parts = read_message(COPY, copies)
@@ -99,7 +118,7 @@ class MPUClient:
         result.details |= {"round": parts[0].round, "copies": len(parts)}
         return result
 
-    def _empty_model(self, parts: list[Part]) -> Any:
+    def _empty_model(self, parts: list[MessagePart]) -> "PreTrainedModel":
         """Built here from the configuration, since ``from_pretrained`` trusts a whole folder."""
         first = parts[0]
         for part in parts:
@@ -117,18 +136,23 @@ class MPUClient:
             raise first.refusal(f"its {_CONFIG} describes no model ({error})") from error
         return model.to(self._device)
 
-    def _context(self, model: Any, part: Part) -> Context:
+    def _context(self, model: "PreTrainedModel", part: MessagePart) -> Context:
         """A new one for each copy, so that a loss's reference model is that very copy."""
         weights = dict(model.named_parameters())
         for name, tensor in part.tensors(weights):
             weights[name].detach().copy_(tensor)
         task, size = self._task or CausalLMTask(), self._method.batch_size
         return Context(
-            model, *self._sets, task=task, place=partial(_placed, model), batch_size=size
+            model,
+            self._forget,
+            *self._others,
+            task=task,
+            place=partial(_placed, model),
+            batch_size=size,
         )
 
 
-def _placed(model: Any, batch: Any) -> Any:
+def _placed(model: "PreTrainedModel", batch: Any) -> Any:
     """The client did not choose this model, so its tokens may not fit."""
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if isinstance(tokens, torch.Tensor):
@@ -172,7 +196,7 @@ def _device(given: str | torch.device | None) -> torch.device:
         ) from error
 
 
-def _change(model: Any, part: Part) -> Vector:
+def _change(model: "PreTrainedModel", part: MessagePart) -> Vector:
     weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
     change = {name: weights[name] - start for name, start in part.tensors(weights)}
     if not all(tensor.isfinite().all() for tensor in change.values()):

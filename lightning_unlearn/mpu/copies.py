@@ -1,7 +1,7 @@
 """Making a round's copies one at a time, and checking what each computes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -13,22 +13,26 @@ from lightning_unlearn.mpu.messages import Outbox
 from lightning_unlearn.mpu.noise import ZeroSumNoise
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
 from lightning_unlearn.mpu.secret import Secret
+from lightning_unlearn.store.files import explain_write_errors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _PROBE_TOKENS = 24
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 0.3
 
 
-def working_dtype(model: Any) -> torch.dtype:
+def working_dtype(model: "PreTrainedModel") -> torch.dtype:
     """At least 32 bits: in 16, small noise and small updates round away."""
     wide = any(parameter.dtype == torch.float64 for parameter in model.parameters())
     return torch.float64 if wide else torch.float32
 
 
 @torch.no_grad()
-def probe(model: Any) -> Tensor:
+def probe(model: "PreTrainedModel") -> Tensor:
     """The logits for a fixed sequence of tokens, which is nobody's data."""
-    embeddings = model.get_input_embeddings().weight
+    embeddings = cast("Tensor", model.get_input_embeddings().weight)
     length = min(_PROBE_TOKENS, model.config.max_position_embeddings)
     tokens = torch.randint(len(embeddings), (1, length), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(embeddings.device)
@@ -45,12 +49,12 @@ def difference(logits: Tensor, reference: Tensor) -> float:
 
 
 def write_copies(
-    model: Any,
+    model: "PreTrainedModel",
     outbox: Outbox,
     secret: Secret,
     copies: int,
     scales: Mapping[str, float],
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase | None",
 ) -> None:
     """Holds one copy and one running sum of noise, however many copies there are."""
     copy = _rebuilt(model)
@@ -68,7 +72,7 @@ def write_copies(
                 "of their size, so nothing was published. If that is not finite, lower noise=; "
                 "else MPU does not know this configuration's symmetries: use trainer.unlearn."
             )
-        with outbox.writing():
+        with explain_write_errors(outbox.folder):
             copy.config.save_pretrained(outbox.next_folder)
             model.generation_config.to_json_file(outbox.next_folder / "generation_config.json")
             if tokenizer is not None:
@@ -76,7 +80,7 @@ def write_copies(
         outbox.add(weights)
 
 
-def _rebuilt(model: Any) -> Any:
+def _rebuilt(model: "PreTrainedModel") -> "PreTrainedModel":
     """The model as a client will have it: built from its configuration and weights alone."""
     expected = probe(model)
     if not (expected.isfinite().all() and all(p.isfinite().all() for p in model.parameters())):
@@ -105,6 +109,6 @@ def _rebuilt(model: Any) -> Any:
 
 
 @torch.no_grad()
-def _take_weights(copy: Any, model: Any) -> None:
+def _take_weights(copy: "PreTrainedModel", model: "PreTrainedModel") -> None:
     for name, parameter in copy.named_parameters():
         parameter.copy_(model.get_parameter(name))

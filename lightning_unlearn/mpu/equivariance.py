@@ -2,23 +2,26 @@
 
 import copy
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.methods._approximate.adam import Adam
+from lightning_unlearn.methods._approximate.adapters import adaptable_layers
 from lightning_unlearn.methods.approximate import LossMethod, StepMethod
-from lightning_unlearn.methods.driver.adam import Adam
-from lightning_unlearn.methods.driver.adapters import adaptable_layers
 from lightning_unlearn.mpu.architectures import ARCHITECTURES
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation, Rotation
 from lightning_unlearn.mpu.secret import Secret
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Heads = dict[str, tuple[int, int]]
 """For each tensor that is rotated: the axis along which its heads lie, and their size."""
 
 
-def equivariant(method: StepMethod, model: Any) -> StepMethod:
+def equivariant(method: StepMethod, model: "PreTrainedModel") -> StepMethod:
     """A copy of ``method`` whose steps turn with the weights. Plain gradients do so already."""
     method = copy.copy(method)
     if isinstance(method, LossMethod):
@@ -37,7 +40,7 @@ def equivariant(method: StepMethod, model: Any) -> StepMethod:
     return method
 
 
-def _heads_of(model: Any) -> Heads:
+def _heads_of(model: "PreTrainedModel") -> Heads:
     heads: Heads = {}
     # Which axes are rotated is the same for every secret.
     for name, axis, change in Reparameterisation(model, Secret(b""), 0).changes():

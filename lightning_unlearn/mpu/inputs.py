@@ -4,17 +4,20 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.methods import Method, Suppress, resolve_method
 from lightning_unlearn.mpu.architectures import transformers
 from lightning_unlearn.mpu.messages import COPY, read_message
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 _TOKENIZER = "tokenizer.json"
 
 
-def load_model(source: Path | str) -> Any:
+def load_model(source: Path | str) -> "PreTrainedModel":
     """One's own model or a public one. The other side's copies never come through here."""
     try:
         model, report = transformers().AutoModelForCausalLM.from_pretrained(
@@ -35,14 +38,14 @@ def load_model(source: Path | str) -> Any:
     return model
 
 
-def own_tokenizer(folder: Path) -> Any:
+def own_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
     """The tokenizer beside one's own model, if there is one."""
     if not any((folder / name).is_file() for name in (_TOKENIZER, "tokenizer_config.json")):
         return None
     return _tokenizer(transformers().AutoTokenizer, folder)
 
 
-def tokenizer_of_copies(folder: Path) -> Any:
+def tokenizer_of_copies(folder: Path) -> "PreTrainedTokenizerBase":
     """Read as plain ``tokenizer.json``, whichever class the server's files name."""
     first = read_message(COPY, folder)[0]
     if _TOKENIZER not in first.files:
@@ -75,7 +78,7 @@ def method_from(name: str, settings: Sequence[str]) -> Method:
     return dataclasses.replace(method, **values)
 
 
-def _tokenizer(kind: Any, folder: Path) -> Any:
+def _tokenizer(kind: Any, folder: Path) -> "PreTrainedTokenizerBase":
     try:
         return kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:

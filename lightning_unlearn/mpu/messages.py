@@ -19,7 +19,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.store.files import file_digest
+from lightning_unlearn.store.files import (
+    atomic_replacement,
+    explain_write_errors,
+    file_digest,
+    write_atomically,
+)
 
 VERSION = 1
 MANIFEST = "mpu.json"
@@ -28,6 +33,7 @@ Folder = str | os.PathLike[str]
 _LARGEST_JSON = 2**20
 _PART = re.compile(r"copy-([1-9][0-9]{0,5})")
 _FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_STAGED = re.compile(r"(earlier-)?copy-[0-9]+")
 _ROUND = re.compile(r"[0-9a-f]{32}")
 
 
@@ -48,7 +54,7 @@ UPDATE = Kind(
 
 
 @dataclass(frozen=True)
-class Part:
+class MessagePart:
     """One copy, or one copy's update. ``copy`` counts from 1; ``files`` are SHA-256s by name."""
 
     kind: Kind
@@ -108,7 +114,7 @@ def as_path(folder: Folder) -> Path:
     return Path(folder).expanduser()
 
 
-def read_message(kind: Kind, folder: Folder) -> list[Part]:
+def read_message(kind: Kind, folder: Folder) -> list[MessagePart]:
     """The parts in order, if they are all there and of one round. Their files are not yet read."""
     folder = as_path(folder)
     parts = [_read_part(kind, path) for path in _part_folders(folder)]
@@ -137,12 +143,13 @@ class Outbox:
         self._kind, self._round, self._copies = kind, round, copies
         self.folder = as_path(folder)
         self._staging = self.folder / f".{secrets.token_hex(4)}.partial"
-        self.parts: list[Part] = []
+        self.parts: list[MessagePart] = []
 
     def __enter__(self) -> "Outbox":
         self._earlier()
         self._is_new = not self.folder.exists()
-        with self.writing():
+        with explain_write_errors(self.folder):
+            self._remove_unsent()
             self._staging.mkdir(parents=True)
         return self
 
@@ -158,36 +165,33 @@ class Outbox:
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         kind, folder, number = self._kind, self.next_folder, len(self.parts) + 1
-        with self.writing():
-            folder.mkdir(exist_ok=True)
+        with explain_write_errors(self.folder):
             plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-            save_file(plain, folder / kind.tensors, metadata={"format": "pt"})
+            with atomic_replacement(folder / kind.tensors) as draft:
+                save_file(plain, draft, metadata={"format": "pt"})
             files = {name: file_digest(folder / name) for name in _files_in(folder)}
             fields = {"round": self._round, "copy": number, "copies": self._copies, "files": files}
             manifest = {"format": kind.format, "version": VERSION, **fields}
-            (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+            write_atomically(folder / MANIFEST, f"{json.dumps(manifest, indent=2)}\n".encode())
             # safetensors makes its files private, and the other side is often another account.
             shutil.copymode(folder / MANIFEST, folder / kind.tensors)
         self.parts.append(
-            Part(kind, self.folder / folder.name, self._round, number, self._copies, files)
+            MessagePart(kind, self.folder / folder.name, self._round, number, self._copies, files)
         )
 
     def send(self) -> None:
-        with self.writing():
+        with explain_write_errors(self.folder):
             for folder in self._earlier():
                 folder.rename(self._staging / f"earlier-{folder.name}")
             for part in self.parts:
                 (self._staging / part.folder.name).rename(part.folder)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise UnlearnError(
-                f"{self.folder} could not be written ({error}). Free some disk space or name a "
-                "folder that this process may write to, then repeat the call."
-            ) from error
+    def _remove_unsent(self) -> None:
+        """A killed writer leaves parts that know the data, where no purge would look."""
+        for staging in self.folder.glob(f".{'[0-9a-f]' * 8}.partial"):
+            is_folder = staging.is_dir() and not staging.is_symlink()
+            if is_folder and all(_STAGED.fullmatch(path.name) for path in staging.iterdir()):
+                shutil.rmtree(staging)
 
     def _earlier(self) -> list[Path]:
         folders = _part_folders(self.folder)
@@ -224,7 +228,7 @@ def _part_folders(folder: Path) -> list[Path]:
     return [numbered[number] for number in sorted(numbered)]
 
 
-def _read_part(kind: Kind, folder: Path) -> Part:
+def _read_part(kind: Kind, folder: Path) -> MessagePart:
     fields = _read_json(kind, folder, MANIFEST)
     if fields.get("format") != kind.format:
         found = repr(fields.get("format"))[:80]
@@ -248,7 +252,7 @@ def _read_part(kind: Kind, folder: Path) -> Part:
         raise _refusal(kind, folder, f"a field of {MANIFEST} is missing or makes no sense")
     if folder.name != f"copy-{copy}":
         raise _refusal(kind, folder, f"it belongs in a folder named copy-{copy}")
-    return Part(kind, folder, round, copy, copies, files)
+    return MessagePart(kind, folder, round, copy, copies, files)
 
 
 def _read_json(kind: Kind, folder: Path, name: str) -> dict[str, Any]:

@@ -7,13 +7,16 @@ client's update back to the server's basis, and keep its length.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from lightning_unlearn.mpu.architectures import ARCHITECTURES
 from lightning_unlearn.mpu.secret import Secret
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ Change = tuple[str, int, Permutation | Rotation]
 class Reparameterisation:
     """One copy's basis. It is drawn from the secret layer by layer, whenever it is needed."""
 
-    def __init__(self, model: Any, secret: Secret, copy: int) -> None:
+    def __init__(self, model: "PreTrainedModel", secret: Secret, copy: int) -> None:
         self._model, self._secret = model, secret.part("basis", copy)
 
     def apply(self, tensors: Mapping[str, Tensor]) -> None:
@@ -74,7 +77,7 @@ class Reparameterisation:
 
     def _llama_layer(self, layer: int, secret: Secret) -> Iterator[Change]:
         prefix = f"model.layers.{layer}"
-        block = self._model.get_submodule(prefix)
+        block: Any = self._model.get_submodule(prefix)
         groups, size = self._model.config.num_key_value_heads, block.self_attn.head_dim
         scores = Rotation(self._query_key(secret.part("scores"), groups, size))
         values = Rotation(_orthogonal(secret.part("values"), groups, size))
@@ -95,7 +98,7 @@ class Reparameterisation:
     def _gpt2_layer(self, layer: int, secret: Secret) -> Iterator[Change]:
         """Its weights are transposed, and one layer makes the queries, keys and values."""
         prefix = f"transformer.h.{layer}"
-        block = self._model.get_submodule(prefix)
+        block: Any = self._model.get_submodule(prefix)
         heads, size = block.attn.num_heads, block.attn.head_dim
         scores = self._query_key(secret.part("scores"), heads, size)
         values = _orthogonal(secret.part("values"), heads, size)

@@ -10,17 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.mpu.messages import COPY, UPDATE, Part
+from lightning_unlearn.mpu.messages import MessagePart
 from lightning_unlearn.mpu.secret import Secret
 from lightning_unlearn.store import Leftover, Store
-from lightning_unlearn.store.files import file_digest, write_atomically
+from lightning_unlearn.store.files import (
+    explain_write_errors,
+    file_digest,
+    remove_half_written,
+    write_atomically,
+)
 
 _PUBLISHED, _APPLIED = "mpu.published", "mpu.applied"
 _VERSION = 1
+_SECRET_FILES = f"{'[0-9a-f]' * 32}.key"
 
 
 @dataclass
-class Round:
+class CopyRound:
     """``model`` is the version that was copied. ``locations`` name private blobs of file paths."""
 
     id: str
@@ -33,14 +39,14 @@ class Round:
     updates: list[str] | None = None
 
 
-class Rounds:
+class CopyRounds:
     """The rounds of one name. Only the latest can be open."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+        self._store, self._name, self._secrets = store, name, store.path / "mpu"
 
-    def all(self) -> list[Round]:
-        rounds: dict[str, Round] = {}
+    def all(self) -> list[CopyRound]:
+        rounds: dict[str, CopyRound] = {}
         for entry in self._store.records.others:
             fields = dict(entry.payload)
             if entry.kind not in (_PUBLISHED, _APPLIED) or fields.pop("name") != self._name:
@@ -52,7 +58,7 @@ class Rounds:
                 )
             location = fields.pop("location")
             if entry.kind == _PUBLISHED:
-                rounds[fields["id"]] = Round(**fields, locations=[location])
+                rounds[fields["id"]] = CopyRound(**fields, locations=[location])
             else:
                 rounds[fields["id"]].updates = fields["updates"]
                 rounds[fields["id"]].locations.append(location)
@@ -60,7 +66,7 @@ class Rounds:
 
     def open(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[MessagePart],
         secret: Secret,
         *,
         request: int,
@@ -72,10 +78,10 @@ class Rounds:
         digests = [part.digest for part in parts]
         self._append(_PUBLISHED, parts, copies=digests, secret_check=_check(secret), **facts)
 
-    def close(self, parts: Sequence[Part]) -> None:
+    def close(self, parts: Sequence[MessagePart]) -> None:
         self._append(_APPLIED, parts, updates=[part.digest for part in parts])
 
-    def answered_by(self, parts: Sequence[Part]) -> Round:
+    def answered_by(self, parts: Sequence[MessagePart]) -> CopyRound:
         """The open round of these updates, or the one that a crash left without a receipt."""
         rounds, first = self.all(), parts[0]
         round = next((round for round in rounds if round.id == first.round), None)
@@ -103,7 +109,7 @@ class Rounds:
             return round
         raise UnlearnError(f"{start} {cause}. Have the client work on newly published copies.")
 
-    def secret(self, round: Round) -> Secret:
+    def secret(self, round: CopyRound) -> Secret:
         path = self._secret_path(round.id)
         secret = Secret(path.read_bytes() if path.is_file() else b"")
         if _check(secret) != round.secret_check:
@@ -114,10 +120,17 @@ class Rounds:
         return secret
 
     def forget_spent_secrets(self) -> None:
-        rounds = self.all()
-        for round in rounds:
-            if round.updates is not None or round is not rounds[-1]:
-                self._secret_path(round.id).unlink(missing_ok=True)
+        """Keep only the open round's of each name. A crash may have left one without a round."""
+        open_rounds = {
+            entry.payload["name"]: entry.payload["id"] if entry.kind == _PUBLISHED else None
+            for entry in self._store.records.others
+            if entry.kind in (_PUBLISHED, _APPLIED)
+        }
+        remove_half_written(self._secrets, _SECRET_FILES)
+        for path in self._secrets.glob(_SECRET_FILES):
+            if path.stem not in open_rounds.values():
+                with explain_write_errors(path):
+                    path.unlink()
 
     def leftovers(self) -> list[Leftover]:
         """Copies are working models that know the data, and updates are made from it."""
@@ -132,16 +145,16 @@ class Rounds:
         found = {path: file_digest(path) for path in written if path.is_file()}
         return [Leftover(path, now) for path, now in found.items() if now in written[path]]
 
-    def _append(self, kind: str, parts: Sequence[Part], **facts: Any) -> None:
+    def _append(self, kind: str, parts: Sequence[MessagePart], **facts: Any) -> None:
         journal = self._store.journal
-        name = (COPY if kind == _PUBLISHED else UPDATE).tensors
+        name = parts[0].kind.tensors
         with journal.transaction():
             location = journal.put_private([str(part.folder.resolve() / name) for part in parts])
             identity = {"version": _VERSION, "name": self._name, "id": parts[0].round}
             journal.append(kind, **identity, location=location, **facts)
 
     def _secret_path(self, round: str) -> Path:
-        return self._store.path / "mpu" / f"{round}.key"
+        return self._secrets / f"{round}.key"
 
 
 def _check(secret: Secret) -> str:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.randomness import global_state, restore_global_state
 from lightning_unlearn.functional.gradients import Vector
+from lightning_unlearn.methods._approximate.context import Context, Leg, Outcome
+from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor
+from lightning_unlearn.methods._approximate.search import Direction, PreciseWeights
 from lightning_unlearn.methods.approximate import StepMethod
-from lightning_unlearn.methods.driver.context import Context, Leg, Outcome
-from lightning_unlearn.methods.driver.monitor import Check, Monitor
-from lightning_unlearn.methods.driver.search import Direction, Weights
-from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.randomness import global_state, restore_global_state
 
 RandomState = dict[str, Any]
 
@@ -40,7 +40,7 @@ def calibrate(method: StepMethod, context: Context) -> tuple[Outcome, Schedule]:
     schedule, method = Schedule(), copy.copy(method)
     own_search, own_directions = method.search, method.directions
 
-    def search(context: Context, monitor: Monitor) -> Check:
+    def search(context: Context, monitor: Monitor) -> Assessment:
         schedule.monitor = monitor
         schedule.starts.append(global_state())
         return own_search(context, monitor)
@@ -71,7 +71,7 @@ def repeat(method: StepMethod, context: Context, schedule: Schedule) -> Outcome:
     def directions(context: Context, monitor: Monitor) -> Direction:
         restore_global_state(schedule.starts[1])
         rule = own_directions(context, monitor)
-        _follow(schedule, rule, Weights(context.parameters))
+        _follow(schedule, rule, PreciseWeights(context.parameters))
         # The steps are taken, so the search that asked for this rule must add none.
         method.max_steps = 0
         return rule
@@ -85,7 +85,7 @@ def repeat(method: StepMethod, context: Context, schedule: Schedule) -> Outcome:
     return outcome
 
 
-def _follow(schedule: Schedule, rule: Direction, weights: Weights) -> None:
+def _follow(schedule: Schedule, rule: Direction, weights: PreciseWeights) -> None:
     steps = iter(schedule.steps)
     for leg in schedule.legs:
         start = None if leg.kept == 1 else weights.copy()

@@ -1,19 +1,18 @@
-"""The server's model in the store: finding its record, and drafting its next version."""
+"""The server's model in the store: finding its record, or making the first."""
 
 from torch import nn
 
-from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.weights import weights_hash
-from lightning_unlearn.methods.serving.untracked import UNTRACKED
-from lightning_unlearn.store import Erased, Model, Store
-from lightning_unlearn.training.stored_weights import (
+from lightning_unlearn._weights.hashes import weights_hash
+from lightning_unlearn._weights.stored import (
     Start,
     published_state,
     put_weights,
-    save_weights,
     sight,
     state_of,
 )
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.methods._approximate.untracked import UNTRACKED
+from lightning_unlearn.store import Model, Store
 
 
 def catch_up(store: Store, name: str, module: nn.Module) -> Model | None:
@@ -46,11 +45,3 @@ def enrol(store: Store, name: str, module: nn.Module) -> Model:
         model = store.recording.begin_model(name, UNTRACKED, recipe={}, gap=gap)
         store.recording.publish(model, sight(store, model, state_of(module), Start(), final=True))
     return model
-
-
-def draft_after(
-    store: Store, old: Model, module: nn.Module, request: int, erased: Erased
-) -> tuple[Model, str]:
-    """The next version, with the module's weights, and their hash."""
-    draft = store.recording.begin_treated(old, request, store.lineage.held(old, erased))
-    return draft, save_weights(store, draft, state_of(module), Start.of(store, old))

@@ -1,4 +1,4 @@
-"""Saved evaluations, and writing without destroying another kind of file."""
+"""Saved evaluations, which are written over no other kind of file."""
 
 import json
 import os
@@ -8,27 +8,18 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.files import write_atomically
-from lightning_unlearn.store.id_files.delimited import decode
+from lightning_unlearn.store.pages import destination, has_content
+from lightning_unlearn.store.text import decode
 
 EVALUATION_FORMAT = "lightning-unlearn-evaluation"
 EVALUATION_VERSION = 1
 _LARGEST = 16 * 2**20
 
 
-def write_page(path: str | os.PathLike[str], page: str) -> Path:
-    path = _destination(path)
-    if _has_content(path) and path.suffix.lower() not in (".html", ".htm"):
-        raise UnlearnError(
-            f"{path} exists and is not an HTML file, so the report was not written over it. "
-            "Give a name that ends in .html."
-        )
-    write_atomically(path, page.encode(errors="backslashreplace"))
-    return path
-
-
 def write_evaluation(path: str | os.PathLike[str], evaluation: Mapping[str, Any]) -> Path:
-    path = _destination(path)
-    if _has_content(path):
+    """Write an evaluation as JSON, over nothing but another evaluation."""
+    path = destination(path)
+    if has_content(path):
         try:
             read_evaluation(path)
         except UnlearnError as error:
@@ -41,6 +32,17 @@ def write_evaluation(path: str | os.PathLike[str], evaluation: Mapping[str, Any]
 
 
 def read_evaluation(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read what ``Evaluation.to_json`` saved.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        The evaluation, as ``Evaluation.to_dict`` gives it.
+
+    Raises:
+        UnlearnError: If the file cannot be read, is no evaluation, or is from a newer version.
+    """
     try:
         with open(path, "rb") as file:
             evaluation = json.loads(decode(file.read(_LARGEST))[0])
@@ -58,13 +60,3 @@ def read_evaluation(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"lightning-unlearn reads version {EVALUATION_VERSION}. Upgrade it."
         )
     return evaluation
-
-
-def _destination(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or Path(path).expanduser().is_dir():
-        raise UnlearnError(f"{path!r} is not the name of a file. Give one, such as 'report.html'.")
-    return Path(path).expanduser()
-
-
-def _has_content(path: Path) -> bool:
-    return path.exists() and (not path.is_file() or path.stat().st_size > 0)

@@ -3,22 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_unlearn.store import Erased, Model, Run, Store
+from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.numbers import NO_NUMBERS, union, within, without
+from lightning_unlearn.store.records import RequestRecord
 
 
-def describe_request(store: Store, receipt: Mapping[str, Any]) -> dict[str, Any]:
-    """The request as it stands now, which may be later than its receipt."""
-    record = store.records.requests[receipt["request"]]
-    [request] = [each for each in store.requests() if each.id == record.id]
-    erased = store.erasures.of(record)
-    served = [(s, store.lineage.model(s["model"])) for s in receipt["models"] if s["published"]]
+def describe_request(store: Store, record: RequestRecord) -> dict[str, Any]:
+    """The request as it stands now, over all of its receipts."""
+    [request], erased = store.queue.describe([record]), store.erasures.of(record)
+    services = record.services[: record.receipted]
+    changed = {service["name"] for service in services if service["published"]}
+    # Of a model that it never had to change, the last word is enough.
+    idle = {service["name"]: service for service in services if service["name"] not in changed}
+    published = [service for service in services if service["published"]]
+    served = [(service, store.lineage.model(service["model"])) for service in published]
     names = {model.name for model in store.records.models.values()}
     return {
-        "status": request.status,
-        "samples": request.samples,
+        **request.to_dict(),
+        "request": record.id,
+        "closed": record.closed,
+        "subjects": len(store.registry.tokens_in(record.subjects)),
+        "answer": store.answers.about(record, erased),
         "readmitted": len(erased.samples) - len(erased.barred),
-        "outstanding": request.outstanding,
+        "services": [*published, *idle.values()],
         "maps": [found for pair in served if (found := _shard_map(store, *pair, erased))],
         "models": _models(store, [model for _, model in served], erased, request.outstanding),
         "leftovers": [left.path for left in store.artifacts.leftovers(erased, names)],
@@ -33,11 +40,10 @@ def _shard_map(
     places = after.keys() | before.keys()
     if not places:
         return None
-    layout = model.recipe.get("sisa", {})
     shards = []
-    for shard in range(layout.get("shards", 1 + max(shard for shard, _ in places))):
+    for shard in range(1 + max(shard for shard, _ in places)):
         cells, earlier = [], NO_NUMBERS
-        for number in range(layout.get("slices", 1 + max(number for _, number in places))):
+        for number in range(1 + max(number for _, number in places)):
             old, new = before.get((shard, number)), after.get((shard, number))
             # A stage trains on every slice so far; its own slice is what it adds.
             own = without(store.lineage.members(old), earlier) if old else NO_NUMBERS
@@ -51,7 +57,7 @@ def _shard_map(
     return {"name": service["name"], "shards": shards}
 
 
-def _stages(store: Store, model: Model) -> dict[tuple[int, int], Run]:
+def _stages(store: Store, model: Model) -> dict[tuple[int, int], RunRecord]:
     runs = store.lineage.runs(model)
     # The run of an approximate method has a shard, but it is no stage and has no slice.
     return {(r.shard, r.slice): r for r in runs if r.shard is not None and r.slice is not None}

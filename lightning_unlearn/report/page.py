@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn._version import __version__
-from lightning_unlearn.errors import UnlearnError, counted
-from lightning_unlearn.report import wording
-from lightning_unlearn.report.files import write_page
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.report import formats as wording
 from lightning_unlearn.report.lineage import describe_request
 from lightning_unlearn.requests import UnlearnResult
+from lightning_unlearn.requests.isolation import explain, stated_isolation
 from lightning_unlearn.requests.receipts import read_receipt
-from lightning_unlearn.requests.signing import is_signed
-from lightning_unlearn.store import Store
+from lightning_unlearn.store import Request, Store
+from lightning_unlearn.store.pages import render, write_page
+from lightning_unlearn.store.signatures import is_signed
 
 
 def write_report(
@@ -24,6 +23,7 @@ def write_report(
     result: UnlearnResult | str | os.PathLike[str] | None = None,
     store: str | os.PathLike[str] | Store | None = None,
     verification: Any = None,
+    request: Request | int | None = None,
 ) -> Path:
     """Write the report of a request, of an evaluation, or of both.
 
@@ -33,10 +33,26 @@ def write_report(
         result: The request's result, or its receipt's path.
         store: The request's store. By default, the one that the receipt lies in.
         verification: What ``verify`` returned for that receipt.
+        request: In place of ``result``, a request in ``store``. It need not have a receipt yet.
+
+    Returns:
+        The path of the page.
+
+    Raises:
+        UnlearnError: If there is nothing to report, the evidence is about different models, or
+            ``path`` is another kind of file or cannot be written.
     """
     from jinja2 import TemplateError
 
-    if evaluation is None and result is None:
+    waiting = None
+    if request is not None:
+        if result is not None or store is None:
+            raise UnlearnError("request= goes with store=, and without result=.")
+        opened = Store(store)
+        record = opened.queue.find(request)
+        result = next(reversed(opened.receipts(record)), None)
+        waiting = None if result else describe_request(opened, record)
+    if evaluation is None and result is None and waiting is None:
         raise UnlearnError("There is nothing to report. Pass an evaluation, result=, or both.")
     if verification is not None and not hasattr(verification, "checks"):
         raise UnlearnError(
@@ -45,10 +61,15 @@ def write_report(
     checks = None if verification is None else verification.to_dict()
     result = result or (checks or {}).get("receipt")
     try:
-        facts = {"receipt": None, "request": None} if result is None else _facts(result, store)
+        facts = {"receipt": None, "request": waiting} if result is None else _facts(result, store)
         if result is not None:
             _require_one_subject(facts, evaluation, checks)
-        page = _render({**facts, "evaluation": evaluation, "verification": checks})
+        stated, compared = stated_isolation(facts["receipt"] or {})
+        isolation = explain(stated, compared) if stated else []
+        facts["number"] = (facts["request"] or facts["receipt"] or {}).get("request")
+        page = _render(
+            {**facts, "evaluation": evaluation, "verification": checks, "isolation": isolation}
+        )
     except (LookupError, TypeError, ValueError, AttributeError, TemplateError) as error:
         raise UnlearnError(
             f"The evaluation or the receipt lacks something that the report needs ({error!r}). "
@@ -73,7 +94,7 @@ def _facts(result: Any, store: Any) -> dict[str, Any]:
         opened = Store(path.parent.parent if store is None else store)
         if opened.records.identity["id"] != receipt["store"]:
             raise UnlearnError(f"The store at {opened.path} is not the receipt's.")
-        facts["request"] = describe_request(opened, receipt)
+        facts["request"] = describe_request(opened, opened.records.requests[receipt["request"]])
     except (UnlearnError, LookupError):
         facts["store_unread"] = True
     # Only the result knows the files that an integration found outside the store's records.
@@ -107,22 +128,11 @@ def _require_one_subject(
 
 
 def _render(facts: Mapping[str, Any]) -> str:
-    # Both load slowly, and printing an evaluation needs neither.
-    from jinja2 import Environment, PackageLoader
-
-    environment = Environment(
-        loader=PackageLoader("lightning_unlearn.report"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(wording=wording, counted=counted, version=__version__)
     images, measured = {}, {}
     if evaluation := facts["evaluation"]:
         from lightning_unlearn.report.plots import draw
 
         images = draw(evaluation)
         measured = {each["name"]: each for each in evaluation["measurements"]}
-    return environment.get_template("report.html").render(
-        **facts, images=images, measured=measured, now=datetime.now(UTC).isoformat()
-    )
+    shown = {"wording": wording, "images": images, "measured": measured}
+    return render("lightning_unlearn.report", "report.html", **facts, **shown)

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lightning_unlearn.report.wording import ROLES
+from lightning_unlearn.report.formats import ROLES
 
 # Okabe and Ito's colours, with line styles and hatching that also survive a grey print.
 _COLOURS = {"original": "#d55e00", "unlearned": "#0072b2", "retrained": "#009e73"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from lightning_unlearn.report.wording import difference, headline_metrics, number, roles
+from lightning_unlearn.report.formats import difference, headline_metrics, number, roles
 
 
 def summary_text(evaluation: Mapping[str, Any]) -> str:

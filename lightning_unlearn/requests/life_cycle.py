@@ -3,27 +3,33 @@
 Each step leaves the store whole, so the same call finishes a request that a crash interrupted.
 """
 
-import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from lightning_unlearn.errors import UnlearnError, some, warn
-from lightning_unlearn.requests.keys import signing_key
+from lightning_unlearn.requests.isolation import isolation_of
 from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.requests.receipts import make_receipt, objects_on_disk
+from lightning_unlearn.requests.receipt_files import close_requests
+from lightning_unlearn.requests.receipts import objects_on_disk
 from lightning_unlearn.requests.result import Service, Status, UnlearnResult
+from lightning_unlearn.requests.shared_work import named_requests, sharers_of, split_by_effect
 from lightning_unlearn.requests.sweep import sweep
 from lightning_unlearn.store import Erased, Guarantee, Leftover, Model, Store
-from lightning_unlearn.store.files import remove_half_written, write_atomically
+from lightning_unlearn.store.files import remove_half_written
 from lightning_unlearn.store.id_files import did_you_mean
 from lightning_unlearn.store.ids import distinct_ids
+from lightning_unlearn.store.keys import signing_key
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.records import RequestRecord
 from lightning_unlearn.store.registry import UNKNOWN
+
+Unknown = Literal["raise", "record"]
 
 
 @contextmanager
@@ -32,7 +38,8 @@ def open_request(
     ids: Any = (),
     subjects: Any = (),
     *,
-    unknown: Literal["raise", "record"] = "raise",
+    requests: Sequence[int] = (),
+    unknown: Unknown = "raise",
     dry_run: bool = False,
 ) -> Iterator["LifeCycle"]:
     """Take the store's turn for a request. Nothing is written until ``record`` or ``finish``."""
@@ -40,9 +47,11 @@ def open_request(
     if unknown not in ("raise", "record"):
         raise UnlearnError(f"unknown={unknown!r} is not an option. Use 'raise' or 'record'.")
     ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
+    if len(requests) and (ids or subjects):
+        raise UnlearnError("Give ids and subjects, or recorded requests by number, not both.")
     with nullcontext() if dry_run else store.serving():
         store.journal.refresh()
-        cycle = LifeCycle(store, ids, subjects, dry_run=dry_run, started=started)
+        cycle = LifeCycle(store, ids, subjects, dry_run=dry_run, started=started, batch=requests)
         if unknown == "raise":
             cycle.refuse_unknown()
         elif suggestion := cycle.suggestion():
@@ -61,10 +70,19 @@ class LifeCycle:
         own: What this request erases.
         erased: That, with all that other requests have erased.
         request: Its record, once it has one. A repeated call continues the first one's.
+        batch: The recorded requests that the call names in place of ids. ``own`` is then what they
+            all erase, and ``request`` the first of them.
     """
 
     def __init__(
-        self, store: Store, ids: list[str], subjects: list[str], *, dry_run: bool, started: float
+        self,
+        store: Store,
+        ids: list[str],
+        subjects: list[str],
+        *,
+        dry_run: bool,
+        started: float,
+        batch: Sequence[int] = (),
     ) -> None:
         self.store, self.ids, self.subjects, self.dry_run = store, ids, subjects, dry_run
         self._started = started
@@ -74,9 +92,13 @@ class LifeCycle:
         self._sample_tokens = registry.tokens("sample", ids)
         self._subject_tokens = registry.tokens("subject", subjects)
         self._before = store.erasures.all()
-        self.own = store.erasures.of_tokens(self._sample_tokens, self._subject_tokens)
+        self.batch = named_requests(store, batch)
+        if self.batch:
+            self.own = store.erasures.claims(self.batch).erased
+        else:
+            self.own = store.erasures.of_tokens(self._sample_tokens, self._subject_tokens)
         self.erased = Erased.combined([self._before, self.own])
-        self.request = self._same_request()
+        self.request = self.batch[0] if self.batch else self._same_request()
         numbers = np.concatenate(
             [
                 registry.lookup("sample", self._sample_tokens),
@@ -91,6 +113,11 @@ class LifeCycle:
                 contains(self._before.subject_tokens, self._subject_tokens),
             ]
         )
+
+    @property
+    def names_rows(self) -> bool:
+        """Whether it has ids or subjects, as against only data to forget."""
+        return bool(self.ids or self.subjects or self.own.bars_anything)
 
     @property
     def unknown(self) -> list[str]:
@@ -128,6 +155,8 @@ class LifeCycle:
             return True
         if guarantee == "exact":
             return bool(lineage.gap(model))
+        if self.batch:
+            return bool(self.store.queue.in_doubt(model, self.batch))
         return self.store.is_in_doubt(model, self.own, self.request)
 
     def record(self) -> int:
@@ -152,7 +181,8 @@ class LifeCycle:
                     )
                 else:
                     number = self.request.id
-                    store.journal.append("request.reopened", request=number)
+                    if not self.batch:
+                        store.journal.append("request.reopened", request=number)
                 self._drop_drafts()
             self.request, self._recorded = store.records.requests[number], True
         assert self.request is not None
@@ -179,16 +209,19 @@ class LifeCycle:
         *,
         purge: bool = False,
         leftovers: Sequence[Leftover] = (),
+        receipts: bool = True,
     ) -> UnlearnResult:
-        """Delete the store's tainted files, purge if asked, and write the receipt.
+        """Delete the store's tainted files, purge if asked, and write the receipts.
 
         Args:
             services: Those of models that needed no work.
             leftovers: Files that an integration found, beyond the models' artifacts.
+            receipts: False leaves all that to a later call, which serves further models.
         """
         store = self.store
         everyone = [*self._services, *services]
-        names = {service.name.partition("@")[0] for service in everyone}
+        earlier = [service["name"] for request in self.batch for service in request.unreceipted]
+        names = {name.partition("@")[0] for name in (*earlier, *(s.name for s in everyone))}
         found = [*store.artifacts.leftovers(self.own, names), *leftovers]
         found = list({leftover.path: leftover for leftover in found}.values())
         missed = any(service.target_missed for service in everyone)
@@ -203,12 +236,16 @@ class LifeCycle:
             self.leave_unchanged(service, store.lineage.find(service.name))
         with store.journal.transaction():
             self._drop_drafts()
+        status: Status = "target_missed" if missed else "done"
+        if not receipts:
+            return self._result(status, everyone, found, [])
         if not missed:
             sweep(store)
         store.journal.collect_garbage()
         purged = store.artifacts.purge(found) if purge else []
-        result = self._result("target_missed" if missed else "done", everyone, found, purged)
-        self._close(result)
+        result = self._result(status, everyone, found, purged)
+        result.receipts = self._close(names, found, purged)
+        result.receipt = result.receipts.get(self.record())
         result.seconds = time.perf_counter() - self._started
         return result
 
@@ -237,7 +274,7 @@ class LifeCycle:
         return None
 
     def _is_unfinished(self) -> bool:
-        pending = self.request is not None and self.request.pending
+        pending = any(request.pending for request in self._requests())
         all_barred = contains(self._before.barred, self.own.samples).all()
         return pending or not (self._was_barred.all() and all_barred)
 
@@ -246,28 +283,73 @@ class LifeCycle:
             if model.state == "draft":
                 self.store.recording.drop(model)
 
+    def _requests(self) -> list[RequestRecord]:
+        named = self.batch or ([self.request] if self.request else [])
+        return [self.store.records.requests[request.id] for request in named]
+
     def _serve(self, service: Service, model: Model | None, *, published: bool) -> None:
-        facts = {"model": model.id if model else None, "published": published, **plain(service)}
-        self.store.journal.append("request.served", request=self.record(), service=facts)
+        self.record()
+        store, requests = self.store, self._requests()
+        if model and published and service.guarantee == "exact":
+            served, untouched = split_by_effect(store, model, requests)
+            self._journal(service, model, served, published=True)
+            # Their receipts say that these weights are free of their rows, and claim no work.
+            idle = replace(service, weights_before=service.weights_after, samples_retrained=0)
+            self._journal(replace(idle, shards=[]), model, untouched, published=False)
+        elif self.batch and not (published or service.target_missed):
+            # That a model is clean is said once, and only to those that wait for a receipt.
+            unanswered = [r for r in requests if r.pending and not r.awaits_receipt_for(model)]
+            self._journal(service, model, unanswered, published=False)
+        else:
+            self._journal(service, model, requests, published=published)
         self._services.append(service)
 
-    def _close(self, result: UnlearnResult) -> None:
+    def _journal(
+        self, service: Service, model: Model | None, requests: list[RequestRecord], published: bool
+    ) -> None:
+        if requests:
+            facts = {"model": model.id if model else None, "published": published, **plain(service)}
+            del facts["best_checkpoint"]
+            first, *others = (request.id for request in requests)
+            also = {"also": others} if others else {}
+            self.store.journal.append("request.served", request=first, **also, service=facts)
+
+    def _close(
+        self, names: set[str], found: list[Leftover], purged: list[Leftover]
+    ) -> dict[int, Path]:
+        store, own = self.store, [request for request in self._requests() if request.pending]
+        if purged and not own:
+            own = self._requests()
+        left = {leftover.path: leftover for leftover in found if leftover not in purged}
+        if others := sharers_of(store, own):
+            theirs = store.artifacts.leftovers(store.erasures.claims(others).erased, names)
+            left = {leftover.path: leftover for leftover in theirs} | left
+        return close_requests(
+            store,
+            [request.id for request in (*own, *others)],
+            self._key,
+            leftovers=list(left.values()),
+            purged=purged,
+            deleted_objects=self._objects_before - objects_on_disk(store),
+        )
+
+    def _holders(self) -> list[Model]:
         store = self.store
-        with store.journal.transaction():
-            request = store.records.requests[self.record()]
-            deleted = self._objects_before - objects_on_disk(store)
-            receipt = make_receipt(store, request, result, deleted_objects=deleted, key=self._key)
-            result.receipt = store.receipt_path(request.id, len(request.receipts) + 1)
-            write_atomically(result.receipt, receipt)
-            digest = hashlib.sha256(receipt).hexdigest()
-            store.journal.append("request.closed", request=request.id, digest=digest)
+        if not self.batch:
+            return store.holders(self.own, self.request)
+        return [
+            model
+            for model in store.lineage.live()
+            if len(store.lineage.held(model, self.own))
+            or store.queue.in_doubt(model, self._requests())
+        ]
 
     def _result(
         self, status: Status, services: list[Service], found: list[Leftover], purged: list[Leftover]
     ) -> UnlearnResult:
         store = self.store
         served = {model.id for s in services if (model := store.lineage.find(s.name))}
-        holders = store.holders(self.own, self.request)
+        holders = self._holders()
         receipts = store.receipts(self.request) if self.request else []
         approximate = any(service.guarantee == "approximate" for service in services)
         gone = set(purged)
@@ -288,8 +370,13 @@ class LifeCycle:
             unknown=self.unknown,
             notes=list(dict.fromkeys(note for service in services for note in service.notes)),
         )
-        if len(services) == 1:
-            [only] = services
+        if not approximate:
+            result.isolation = isolation_of(map(vars, services))
+        if len({service.name.partition("@")[0] for service in services}) == 1:
+            # The earlier fits of one model are served on the way to its current one.
+            only = min(services, key=lambda service: "@" in service.name)
             result.shards, result.metrics, result.details = only.shards, only.metrics, only.details
+            result.compared = only.compared
+            result.weights_best, result.best_checkpoint = only.weights_best, only.best_checkpoint
             result.weights_before, result.weights_after = only.weights_before, only.weights_after
         return result

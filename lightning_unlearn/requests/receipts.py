@@ -3,49 +3,23 @@
 import os
 import platform
 import sys
-from collections.abc import Collection
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
-
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from lightning_unlearn._version import __version__
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.requests.result import UnlearnResult
-from lightning_unlearn.requests.signing import parse, seal
-from lightning_unlearn.store import Model, Run, Store
-from lightning_unlearn.store.id_files.delimited import decode
+from lightning_unlearn.requests.isolation import isolation_of
+from lightning_unlearn.store import Model, RunRecord, Store
+from lightning_unlearn.store.erasures import Claims
 from lightning_unlearn.store.ids import hex_tokens
-from lightning_unlearn.store.ledger import now
 from lightning_unlearn.store.records import RequestRecord
+from lightning_unlearn.store.signatures import parse
+from lightning_unlearn.store.text import decode
 
 FORMAT = "lightning-unlearn-receipt"
 VERSION = 1
 _LARGEST = 2**30
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "numpy", "transformers", "ultralytics")
-
-
-def make_receipt(
-    store: Store,
-    request: RequestRecord,
-    result: UnlearnResult,
-    *,
-    deleted_objects: Collection[str],
-    key: Ed25519PrivateKey,
-) -> bytes:
-    """The signed receipt for the services that ``request`` has had since its last one."""
-
-    def hashed(paths: list[Path | str]) -> list[str]:
-        return sorted(hex_tokens(store.registry.tokens("path", map(str, paths))))
-
-    fields = {
-        **journalled_fields(store, request),
-        "ended": now(),
-        "environment": _environment(),
-        "purged": {"user_files": hashed(result.purged), "store_files": sorted(deleted_objects)},
-        "leftovers": hashed(result.leftovers),
-    }
-    return seal(fields, key)
 
 
 def objects_on_disk(store: Store) -> set[str]:
@@ -54,27 +28,49 @@ def objects_on_disk(store: Store) -> set[str]:
 
 def journalled_fields(store: Store, request: RequestRecord) -> dict[str, Any]:
     """The fields that follow from the journal, which a verifier works out again."""
-    registry, records = store.registry, store.records
-    services = request.services[request.receipted :]
-    subjects = registry.tokens_in(request.subjects)
-    owned, _ = registry.samples_of(registry.lookup("subject", subjects))
-    guarantees = {"none" if s["target_missed"] else s["guarantee"] for s in services}
-    holders = store.holders(store.erasures.of(request), request)
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "store": records.identity["id"],
-        "request": request.id,
-        "number": len(request.receipts) + 1,
-        "received": request.received,
-        "samples": hex_tokens(registry.tokens_in(request.samples)),
-        "subjects": hex_tokens(subjects),
-        "subject_samples": sorted(set(hex_tokens(registry.tokens_at("sample", owned)))),
-        "guarantee": next((g for g in ("none", "approximate", "exact") if g in guarantees), "none"),
-        "models": [_describe_service(store, service) for service in services],
-        "outstanding": [model.label for model in holders],
-        "journal": {"sequence": records.sequence, "hash": records.hash},
-    }
+    return JournalledFields(store, store.erasures.claims([request])).of(request)
+
+
+class JournalledFields:
+    """Those of several requests' receipts, with all that they share worked out once."""
+
+    def __init__(self, store: Store, claims: Claims) -> None:
+        self._store, self._holders = store, store.queue.holders(claims)
+        self._head = {"sequence": store.records.sequence, "hash": store.records.hash}
+        self._models: dict[tuple[int, ...], list[dict[str, Any]]] = {}
+        registry = store.registry
+        subjects, askers = store.erasures.named("subject", claims.records)
+        owned, owners = registry.samples_of(registry.lookup("subject", subjects))
+        self._owned: defaultdict[int, set[str]] = defaultdict(set)
+        tokens = hex_tokens(registry.tokens_at("sample", owned))
+        for number, token in zip(askers[owners].tolist(), tokens, strict=True):
+            self._owned[number].add(token)
+
+    def of(self, request: RequestRecord) -> dict[str, Any]:
+        store, services = self._store, request.unreceipted
+        guarantees = {"none" if s["target_missed"] else s["guarantee"] for s in services}
+        weakest = next((g for g in ("none", "approximate", "exact") if g in guarantees), "none")
+        # The first release's receipts have no such field, and must still come out the same.
+        states_isolation = guarantees == {"exact"} and any("isolation" in s for s in services)
+        # Requests that were served together have the very same objects.
+        if (same := tuple(map(id, services))) not in self._models:
+            self._models[same] = [_describe_service(store, service) for service in services]
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "store": store.records.identity["id"],
+            "request": request.id,
+            "number": len(request.receipts) + 1,
+            "received": request.received,
+            "samples": hex_tokens(store.registry.tokens_in(request.samples)),
+            "subjects": hex_tokens(store.registry.tokens_in(request.subjects)),
+            "subject_samples": sorted(self._owned[request.id]),
+            "guarantee": weakest,
+            **({"isolation": isolation_of(services)} if states_isolation else {}),
+            "models": self._models[same],
+            "outstanding": [model.label for model in self._holders[request.id]],
+            "journal": self._head,
+        }
 
 
 def _describe_service(store: Store, service: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +82,7 @@ def _describe_service(store: Store, service: dict[str, Any]) -> dict[str, Any]:
     return {**service, "stages": stages, "lineage": _describe_model(store, model)}
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def _describe_run(run: RunRecord) -> dict[str, Any]:
     return {
         "run": run.id,
         "shard": run.shard,
@@ -110,7 +106,7 @@ def _describe_model(store: Store, model: Model) -> dict[str, Any]:
     }
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     return {
         "lightning_unlearn": __version__,
@@ -121,7 +117,17 @@ def _environment() -> dict[str, str]:
 
 
 def read_receipt(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A receipt's fields, unchecked. Use ``verify`` before you rely on them."""
+    """Read a receipt without checking it. Use ``verify`` before you rely on it.
+
+    Args:
+        path: The receipt's JSON file.
+
+    Returns:
+        The receipt's fields.
+
+    Raises:
+        UnlearnError: If the file cannot be read, or is not a receipt.
+    """
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > _LARGEST:

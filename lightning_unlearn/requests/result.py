@@ -1,11 +1,12 @@
 """What a request did, for programs and for people."""
 
 import html
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning_unlearn.errors import counted
+from lightning_unlearn.requests.isolation import Isolation, explain
 from lightning_unlearn.store import Guarantee
 
 Status = Literal["done", "planned", "nothing_to_do", "target_missed"]
@@ -29,6 +30,7 @@ class Service:
 
     ``samples_retrained`` and ``samples_full`` count sample visits: this request's, and those of
     training the model from the start. ``details`` is a method's own, and goes into the receipt.
+    ``best_checkpoint`` is for the result alone, since a receipt names no path.
     """
 
     name: str
@@ -44,6 +46,14 @@ class Service:
     metrics: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    isolation: Isolation | None = None
+    compared: dict[str, Any] = field(default_factory=dict)
+    weights_best: str | None = None
+    best_checkpoint: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.guarantee == "exact":
+            self.isolation = self.isolation or "assumed"
 
 
 @dataclass(repr=False)
@@ -51,14 +61,38 @@ class UnlearnResult:
     """What was done, with which guarantee, at what cost, and what remains.
 
     Attributes:
+        status: ``"done"``; ``"planned"`` after a dry run; ``"nothing_to_do"`` if it was done
+            before; or ``"target_missed"`` if an approximate method missed its goal.
+        guarantee: ``"exact"`` if the weights are those of a run that never had the samples, and
+            ``"approximate"`` if their influence was only reduced. A missed target has neither.
         model: The model to use from now on.
+        method: The method's name.
+        request: The request's number in the store, if it has been recorded.
+        samples_erased: How many recorded samples the request covers.
         shards: The shards that were retrained.
-        samples_retrained: Sample visits spent; ``samples_full`` is the cost of a full retrain.
+        samples_retrained: The sample visits that were spent, or that a dry run expects.
+        samples_full: The sample visits of a full retraining.
+        seconds: How long the call took.
+        weights_before: The hash of the old weights, as ``weights_hash`` gives it.
+        weights_after: The hash of the weights that the call left.
+        metrics: What the method measured.
+        receipt: The path of the signed receipt. A dry run has none.
         leftovers: Paths that still hold the data or its influence. A remote one is its URL.
         unpurgeable: Those of them that a purge leaves, such as remote and rewritten files.
+        purged: The user's files that this call deleted.
         outstanding: Other models that saw the data.
         unknown: Ids and subjects that the store had never seen.
         notes: What could not be checked, and other limits of this result.
+        details: The method's own account of what it did, such as its number of steps.
+        isolation: For an exact result, ``"checked"`` if the set-up, built without the samples,
+            reproduced all that was reused, and ``"assumed"`` otherwise. Else None.
+        compared: What the check compared and found, or why it could not be made.
+        copies: The ids of kept rows that have the same content as an erased one.
+        setup: After ``Recipe.unlearn``, the ``Setup`` that produced the weights.
+        weights_best: The hash of the weights that a ``ModelCheckpoint`` chose in the retraining.
+        best_checkpoint: The file that holds them.
+        receipts: The receipt that this call wrote for each request, by its number. A retraining
+            also serves the other requests whose samples it removes.
     """
 
     status: Status
@@ -82,6 +116,23 @@ class UnlearnResult:
     unknown: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    isolation: Isolation | None = None
+    compared: dict[str, Any] = field(default_factory=dict)
+    copies: list[str] = field(default_factory=list)
+    setup: Any = None
+    weights_best: str | None = None
+    best_checkpoint: Path | None = None
+    receipts: dict[int, Path] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.guarantee == "exact":
+            self.isolation = self.isolation or "assumed"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles lack these.
+        vars(self).update({"compared": {}, "copies": [], "receipts": {}}, **state)
+        self.__post_init__()
 
     def __repr__(self) -> str:
         rows = self.rows()
@@ -103,24 +154,37 @@ class UnlearnResult:
         return f"<p><b>{html.escape(self.headline())}</b></p><table>{body}</table>"
 
     def headline(self) -> str:
+        """Say in one line how the call ended.
+
+        Returns:
+            The status in words, with the request's number if it has one.
+        """
         number = f" (request {self.request})" if self.request else ""
         return f"{_HEADLINES[self.status]}{number}"
 
     def rows(self) -> list[tuple[str, list[str]]]:
-        """Titles and their lines, for display."""
+        """Lay the result out for display.
+
+        Returns:
+            The title and the lines of each row of the printed table. Empty rows are left out.
+        """
         rows = [
             ("Samples", [f"{self.samples_erased:,}"] if self.samples_erased else []),
             ("Method", [self.method] if self.method else []),
             ("Guarantee", [self._guarantee()]),
+            ("Isolation", explain(self.isolation, self.compared) if self.isolation else []),
             ("Shards", [", ".join(map(str, self.shards))] if self.shards else []),
             ("Cost", [self._cost()]),
             ("Weights", self._weights()),
+            ("Best", [str(best)] if (best := self.best_checkpoint or self.weights_best) else []),
             ("Metrics", [f"{name}: {_shown(value)}" for name, value in self.metrics.items()]),
             ("Receipt", [str(self.receipt)] if self.receipt else []),
+            ("Also served", _first([f"request {n}" for n in self.receipts if n != self.request])),
             ("Purged", _first(self.purged)),
             ("Leftovers", self._leftovers()),
             ("Outstanding", _first(self.outstanding, "These saw it too: unlearn or retire each.")),
             ("Unknown", _first(self.unknown, "Never recorded here; later fits leave them out.")),
+            ("Copies", _first(self.copies, "These kept rows have an erased row's content.")),
             ("Notes", self.notes),
         ]
         return [(title, values) for title, values in rows if values]

@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from lightning_unlearn._data.fit_data import FitData
+from lightning_unlearn._data.loaders import is_stream, row_sampler
+from lightning_unlearn._data.rows import ELSEWHERE
+from lightning_unlearn._lightning.internals import has_time_limit
+from lightning_unlearn._lightning.module_copies import built_by, require_copyable
+from lightning_unlearn._lightning.packages import callbacks_of, classes
+from lightning_unlearn._lightning.trainer_flags import flags_of
+from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import some
+from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.sisa.plan import Sharding
-from lightning_unlearn.sisa.ridge import RidgeProbe
 from lightning_unlearn.store.numbers import as_set
-from lightning_unlearn.training.census import Census
-from lightning_unlearn.training.copies import built_by, require_copyable
-from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.loaders import is_stream, row_sampler
-from lightning_unlearn.training.packages import classes
-from lightning_unlearn.training.randomness import isolated
-from lightning_unlearn.training.settings import flags_of
 
 _OR_LINEAGE = "or use LineageCallback and 'retrain'"
 _MUST_STAY = {
@@ -29,14 +31,8 @@ _MUST_STAY = {
 _UNFIT_CALLBACKS = classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
 
 
-def check_trainer(trainer: Any, module: Any, sharding: Sharding, findings: Findings) -> None:
+def check_trainer(trainer: Trainer, sharding: Sharding, findings: Findings) -> None:
     flags = flags_of(trainer)
-    if isinstance(module, RidgeProbe) and (sharding.slices > 1 or sharding.processes > 1):
-        findings.refuse(
-            "A RidgeProbe sums each shard in one pass and one process, so it cannot honour "
-            f"slices={sharding.slices}, data_parallel={sharding.data_parallel}. Leave them out, "
-            "and use more shards instead."
-        )
     for name, default in _MUST_STAY.items():
         if flags[name] != default or (name == "limit_train_batches" and type(flags[name]) is int):
             findings.refuse(
@@ -48,25 +44,25 @@ def check_trainer(trainer: Any, module: Any, sharding: Sharding, findings: Findi
             f"SISA cannot honour slices={sharding.slices} with max_epochs={flags['max_epochs']}: "
             "each slice needs an epoch. Use fewer slices or more epochs."
         )
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         if isinstance(callback, _UNFIT_CALLBACKS):
             findings.refuse(
                 f"SISA cannot honour {type(callback).__name__}: it would carry every shard's data "
                 "into the others. Tune beforehand, and pass the values that it found."
             )
-        elif isinstance(callback, classes("callbacks.Timer")) and vars(callback)["_duration"]:
+        elif isinstance(callback, classes("callbacks.Timer")) and has_time_limit(callback):
             findings.refuse(
                 f"SISA cannot honour max_time: it would cut shards short. Remove it, {_OR_LINEAGE}."
             )
 
 
-def check_loaders(census: Census, findings: Findings) -> None:
-    if len(census.train) != 1:
+def check_loaders(fit_data: FitData, findings: Findings) -> None:
+    if len(fit_data.train) != 1:
         findings.refuse(
-            f"SISA cannot honour {len(census.train)} training loaders. Join their datasets with "
+            f"SISA cannot honour {len(fit_data.train)} training loaders. Join their datasets with "
             f"ConcatDataset, {_OR_LINEAGE}."
         )
-    for loader in census.train:
+    for loader in fit_data.train:
         if is_stream(loader):
             kind = type(getattr(loader, "dataset", loader)).__name__
             findings.refuse(
@@ -87,11 +83,17 @@ def check_loaders(census: Census, findings: Findings) -> None:
             )
         if not rows:
             findings.refuse("The training dataset is empty. Give it some rows.")
-        elif len(as_set(census.catalogue.rows.positions(loader.dataset))) != rows:
+        elif _repeats_rows(fit_data, loader):
             findings.refuse(
                 "SISA cannot honour a dataset that repeats rows, which makes duplicate ids. Keep "
                 f"each row once and weight the loss instead, {_OR_LINEAGE}."
             )
+
+
+def _repeats_rows(fit_data: FitData, loader: Any) -> bool:
+    positions = fit_data.catalogue.rows.positions(loader.dataset)
+    own = positions[positions != ELSEWHERE]
+    return len(as_set(own)) != len(own)
 
 
 def check_module(module: nn.Module, factory: Callable[[], Any] | None, findings: Findings) -> None:

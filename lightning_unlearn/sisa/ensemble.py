@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from lightning_unlearn._runtime.internals import tree_map
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.sisa.generation import generate_together
 

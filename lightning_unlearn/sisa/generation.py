@@ -6,6 +6,7 @@ next token is chosen from the combined logits.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,9 +14,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.training.patching import patched
 
+_CACHE_NAMES = frozenset({"past_key_values", "cache"})
 _CACHE_CHANGES = (
     "reorder_cache",
     "crop",
@@ -34,7 +36,7 @@ def generate_together(
             "The given cache is one model's, and each member of an ensemble needs its own. "
             "Leave it out, and pass the whole prompt."
         )
-    if getattr(leader, "_is_stateful", False):
+    if _CACHE_NAMES.isdisjoint(inspect.signature(leader.forward).parameters):
         # A recurrent model's state is not a cache that can be kept beside the leader's.
         options["use_cache"] = False
     with ExitStack() as stack:
@@ -54,16 +56,18 @@ class _Followers:
         self._leaders_cache: Any = None
         self._caches: list[Any] = []
 
-    def encode(self, _: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> None:
+    def encode(
+        self, _: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], output: Any
+    ) -> None:
         self._encoded = [model.get_encoder()(*args, **inputs) for model in self._models]
 
-    def prepare(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+    def prepare(self, _: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
         """A cache that is new is still empty, so a copy of it serves each follower."""
         cache = _cache_in(inputs)
         if cache is None or cache is not self._leaders_cache:
             self._follow(cache, [copy.deepcopy(cache) for _ in self._models])
 
-    def step(self, _: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> Any:
+    def step(self, _: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], output: Any) -> Any:
         outputs = []
         for place, model in enumerate(self._models):
             own = {k: self._caches[place] if _is_cache(v) else v for k, v in inputs.items()}
@@ -99,7 +103,7 @@ class _Followers:
             self._stack.enter_context(patched(cache, **changes))
 
 
-def _is_cache(value: Any) -> bool:
+def _is_cache(value: object) -> bool:
     # Its argument's name differs between models and between releases.
     return hasattr(value, "reorder_cache")
 

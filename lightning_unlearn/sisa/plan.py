@@ -9,18 +9,21 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
+from lightning.pytorch import Trainer
 from numpy.typing import NDArray
 
+from lightning_unlearn._arguments import whole_number
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.sisa.ensemble import Aggregate, check_aggregate
+from lightning_unlearn.sisa.stage import Stage
 from lightning_unlearn.store.ids import encoded, hash_each, pages_of
 from lightning_unlearn.store.numbers import Numbers
-from lightning_unlearn.training.stage import Stage
 
+KIND = "sisa"
 Hashes = NDArray[np.uint64]
 Reusing = Literal["interrupted", "unchanged", "nothing"]
 
@@ -40,17 +43,12 @@ class Sharding:
 
     def __post_init__(self) -> None:
         for name, least in (("shards", 1), ("slices", 1), ("seed", 0), ("schedule_steps", 1)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-                raise UnlearnError(
-                    f"{name}={value!r} is not valid. Give an integer from {least} up."
-                )
-            setattr(self, name, int(value))
+            setattr(self, name, whole_number(name, getattr(self, name), least))
         check_aggregate(self.aggregate)
         if self.reuse not in (options := get_args(Reusing)):
             raise UnlearnError(f"reuse={self.reuse!r} is not an option. Use {some(options)}.")
 
-    def on(self, trainer: Any) -> "Sharding":
+    def on(self, trainer: Trainer) -> "Sharding":
         return replace(self, processes=trainer.world_size if self.data_parallel else 1)
 
     @property

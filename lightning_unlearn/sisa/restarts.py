@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from lightning_unlearn.requests.sweep import MERGED, member_role, stage_role
+from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.sisa.plan import ShardPlan
-from lightning_unlearn.store import Erased, Model, Run, Store
-from lightning_unlearn.training.findings import Findings
+from lightning_unlearn.store import Erased, Model, RunRecord, Store
+from lightning_unlearn.store.roles import is_solved, member_role, stage_role
 
 
 @dataclass
@@ -13,8 +13,8 @@ class Restart:
     """A shard, with the stages that it keeps and, once they are begun, the runs of the rest."""
 
     plan: ShardPlan
-    kept: list[Run] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    kept: list[RunRecord] = field(default_factory=list)
+    runs: list[RunRecord] = field(default_factory=list)
 
     @property
     def stages(self) -> list[int]:
@@ -26,9 +26,9 @@ class Restart:
         return sum(map(self.plan.visits, self.stages))
 
 
-def stages_by_shard(store: Store, model: Model) -> dict[int, list[Run]]:
+def stages_by_shard(store: Store, model: Model) -> dict[int, list[RunRecord]]:
     """Each shard's stages in order, without the runs of approximate methods."""
-    grouped: dict[int, list[Run]] = {}
+    grouped: dict[int, list[RunRecord]] = {}
     planned = (run for run in store.lineage.runs(model) if run.plan)
     for run in sorted(planned, key=lambda run: (run.shard, run.slice)):
         assert run.shard is not None
@@ -37,8 +37,8 @@ def stages_by_shard(store: Store, model: Model) -> dict[int, list[Run]]:
 
 
 def clean_stages(
-    store: Store, model: Model, runs: list[Run], erased: Erased, findings: Findings
-) -> list[Run]:
+    store: Store, model: Model, runs: list[RunRecord], erased: Erased, findings: Findings
+) -> list[RunRecord]:
     """The first of one shard's ``runs``, up to the last clean one whose file is whole."""
     kept = []
     for run in runs:
@@ -57,7 +57,7 @@ def clean_stages(
     return kept
 
 
-def kept_files(model: Model, kept: list[Run]) -> dict[str, str]:
+def kept_files(model: Model, kept: list[RunRecord]) -> dict[str, str]:
     """The roles that ``kept`` brings along. A member that an approximate method changed reverts."""
     files: dict[str, str] = {}
     for run in kept:
@@ -66,7 +66,7 @@ def kept_files(model: Model, kept: list[Run]) -> dict[str, str]:
     return files
 
 
-def roles_of(model: Model, run: Run) -> list[str]:
+def roles_of(model: Model, run: RunRecord) -> list[str]:
     assert run.shard is not None
-    is_member = run.slice == model.recipe["sisa"]["slices"] - 1 and not model.recipe.get(MERGED)
+    is_member = run.slice == model.recipe["sisa"]["slices"] - 1 and not is_solved(model)
     return [stage_role(run.id), *[member_role(run.shard)] * is_member]

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from lightning.pytorch import Trainer
+
+from lightning_unlearn._data.spot_check import check_rows
+from lightning_unlearn._weights.hashes import digest_of
 from lightning_unlearn.errors import UnlearnError, counted, some, warn
-from lightning_unlearn.functional.weights import digest_of
+from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.sisa.plan import ShardPlan
+from lightning_unlearn.sisa.plan import KIND, ShardPlan
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, stages_by_shard
 from lightning_unlearn.sisa.shards import Shards
-from lightning_unlearn.store import Model, Run, Store
-from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.spot_check import check_rows
+from lightning_unlearn.store import Model, RunRecord, Store
 
 CODE = "code"
 _MUST_MATCH = {
@@ -30,12 +32,12 @@ def earlier_fit(store: Store, name: str, reuse: str) -> Model | None:
     """The name's last fit, if ``reuse`` lets a new one build on it."""
     fits = [m for m in store.lineage.live() if m.name == name and m.state != "earlier"]
     last = max(fits, key=lambda model: model.fit, default=None)
-    if last is None or last.kind != "sisa" or reuse == "nothing":
+    if last is None or last.kind != KIND or reuse == "nothing":
         return None
     return last if reuse == "unchanged" or last.state == "unfinished" else None
 
 
-def describe_code(trainer: Any, module: Any) -> str:
+def describe_code(trainer: Trainer, module: Any) -> str:
     """A script is often edited after it was interrupted, and its old stages must then go."""
     sources = []
     kinds = dict.fromkeys(kind for part in module.modules() for kind in type(part).__mro__)
@@ -76,7 +78,7 @@ class Reuse:
             )
         return restarts
 
-    def _same_stages(self, plan: ShardPlan, runs: list[Run]) -> list[Run]:
+    def _same_stages(self, plan: ShardPlan, runs: list[RunRecord]) -> list[RunRecord]:
         same = []
         for stage, run in zip(plan.stages, runs, strict=False):
             if not self._is_same(plan, stage, run):
@@ -84,7 +86,7 @@ class Reuse:
             same.append(run)
         return same
 
-    def _is_same(self, plan: ShardPlan, stage: int, run: Run) -> bool:
+    def _is_same(self, plan: ShardPlan, stage: int, run: RunRecord) -> bool:
         shards = self._shards
         return (run.slice, run.plan) == (stage, shards.commitment(plan, stage)) and (
             not run.steered or shards.validates_as(run)
@@ -94,7 +96,7 @@ class Reuse:
         shards, rows = self._shards, Findings()
         parts = _MUST_MATCH | ({} if self._asked else {CODE: "the module's code or optimiser"})
         changed = [what for key, what in parts.items() if earlier.recipe.get(key) != recipe[key]]
-        catalogue = shards.census.catalogue
+        catalogue = shards.fit_data.catalogue
         recorded = earlier.recipe["rows"]
         grown = recorded | {"count": max(recorded["count"], len(catalogue.rows))}
         check_rows(shards.store, catalogue, grown, shards.erased, rows)

@@ -2,45 +2,38 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import Trainer
 from tqdm.auto import tqdm
 
+from lightning_unlearn._data.fit_data import FitData
+from lightning_unlearn._data.loaders import offered_indices
+from lightning_unlearn._data.outside_reads import OutsideReads
+from lightning_unlearn._learners.learner import TrainedRun
+from lightning_unlearn._lightning.checkpoints import CheckpointWatch, Training
+from lightning_unlearn._lightning.children import Children, without_setup
+from lightning_unlearn._lightning.module_copies import built_by, copy_of, require_untouched
+from lightning_unlearn._lightning.pre_fit_state import drop_trained_state
+from lightning_unlearn._lightning.run_recorder import RunRecorder
+from lightning_unlearn._lightning.sources import Sources
+from lightning_unlearn._runtime.randomness import isolated, seed_globals
+from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._weights.module_state import set_modes
+from lightning_unlearn._weights.state_files import from_bytes
+from lightning_unlearn._weights.stored import put_weights
+from lightning_unlearn._weights.taint import STATE_KEYS
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.tree import from_bytes, to_bytes
-from lightning_unlearn.functional.weights import combine_digests, digests_of, weights_hash
+from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
 from lightning_unlearn.sisa.restarts import Restart, roles_of
-from lightning_unlearn.sisa.ridge import RidgeProbe
-from lightning_unlearn.store import Erased, Model, Run, Store
+from lightning_unlearn.sisa.stage import FirstStepsTaken, StageData, StageDriver
+from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.numbers import Numbers, pack_batches
-from lightning_unlearn.training.census import Census
-from lightning_unlearn.training.checkpoints import CheckpointWatch, Training
-from lightning_unlearn.training.children import Children, Sources, without_setup
-from lightning_unlearn.training.copies import built_by, copy_of, require_untouched
-from lightning_unlearn.training.guard import STATE_KEYS
-from lightning_unlearn.training.loaders import offered_indices
-from lightning_unlearn.training.pristine import drop_trained_state
-from lightning_unlearn.training.randomness import isolated, seed_globals
-from lightning_unlearn.training.ranks import ranks_of
-from lightning_unlearn.training.recorder import RunRecorder
-from lightning_unlearn.training.stage import StageData, StageDriver
-from lightning_unlearn.training.starting_state import set_modes
-from lightning_unlearn.training.stored_weights import Start, put_weights, state_of, weights_file
-
-
-@dataclass
-class TrainedStage:
-    """``file`` is a checkpoint, or for a shard's last stage its weights or its sums."""
-
-    file: bytes
-    weights: str
-    batches: list[Numbers]
 
 
 class Shards:
@@ -53,69 +46,75 @@ class Shards:
 
     def __init__(
         self,
-        trainer: Any,
-        template: Any,
-        factory: Callable[[], Any] | None,
+        trainer: Trainer,
+        contents: ShardContents,
         *,
         sharding: Sharding,
         sources: Sources,
-        census: Census,
+        fit_data: FitData,
         erased: Erased,
-        start: Start,
         modes: dict[str, Any],
         label: str | None,
     ) -> None:
-        self.store, self.sharding, self.start = census.store, sharding, start
-        self.census, self.erased, self._ranks = census, erased, ranks_of(census.store)
-        self._template, self._factory, self._modes = template, factory, modes
+        self.store, self.sharding, self.start = fit_data.store, sharding, contents.start
+        self.fit_data, self.erased, self._ranks = fit_data, erased, ranks_of(fit_data.store)
+        self.contents, self._template, self._modes = contents, contents.template, modes
         self._bar: Any = None
         if sharding.processes not in (1, self._ranks.size):
             raise UnlearnError(
                 f"Each shard was trained by {sharding.processes} processes together, and there are "
                 f"{self._ranks.size} now. Use a Trainer with the recorded number of devices."
             )
-        self._sums_only = isinstance(template, RidgeProbe)
         self.children = Children(trainer, label, self._ranks, together=sharding.processes > 1)
         self._data = StageData(
             self.children,
             sources,
-            census,
+            fit_data,
             erased,
-            start,
+            self.start,
             sharding.schedule_steps,
             self._advance,
-            self._sums_only,
+            OutsideReads(),
         )
         loader = self._data.loader
         self._batching = Batching(
             self.children.flags["max_epochs"],
             loader.batch_sampler.batch_size * sharding.processes,
             loader.batch_sampler.drop_last,
-            one_pass=self._sums_only,
+            one_pass=contents.one_pass,
         )
         offered = offered_indices(loader)
-        self.indices = offered[census.kept(loader, erased)[offered]]
+        self.indices = offered[fit_data.kept(loader, erased)[offered]]
         """The rows to train on, as indices into the loader's dataset."""
         self.samples = self._data.samples[self.indices]
-        self.positions = census.catalogue.rows.positions(loader.dataset)[self.indices]
-        self._val_members = None if self._sums_only else census.members("validate", erased)
+        self.positions = fit_data.catalogue.rows.positions(loader.dataset)[self.indices]
+        self._val_members = None if contents.one_pass else fit_data.members("validate", erased)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batching.size
 
     def plan(self, shard: int, rows: Numbers, slices: Numbers) -> ShardPlan:
         """``rows`` are places in ``indices``, and ``slices`` holds the slice of each."""
-        texts = self.census.catalogue.ids.at(self.positions[rows])
+        texts = self._ids_at(rows)
         return ShardPlan(self.sharding, self._batching, shard, self.indices[rows], slices, texts)
+
+    def _ids_at(self, rows: Numbers) -> list[str]:
+        if self.fit_data.is_arranged:
+            return self.fit_data.ids_at(self._data.loader, self.indices[rows])
+        return self.fit_data.catalogue.ids.at(self.positions[rows])
 
     def commitment(self, plan: ShardPlan, stage: int) -> str:
         return hashlib.sha256(self._packed(plan, stage)).hexdigest()
 
-    def validates_as(self, run: Run) -> bool:
+    def validates_as(self, run: RunRecord) -> bool:
         recorded = self.store.lineage.members(run, "validate")
         return self._val_members is not None and np.array_equal(recorded, self._val_members)
 
     def begin(self, restarts: list[Restart], begin_model: Callable[[], Model]) -> Model:
         """Begin a version, and a run for each stage with a commitment to its batches."""
 
-        def write() -> tuple[Model, list[list[Run]]]:
+        def write() -> tuple[Model, list[list[RunRecord]]]:
             with self.store.journal.transaction():
                 model = begin_model()
                 return model, [[self._commit(model, r.plan, s) for s in r.stages] for r in restarts]
@@ -158,17 +157,27 @@ class Shards:
                     ranks.deliver()
                 self._advance(sum(r.plan.visits(r.stages[n]) for r, n in filter(None, turn[1:])))
 
-    def train_unrecorded(self, plan: ShardPlan, stage: int, previous: bytes | None) -> TrainedStage:
+    def train_unrecorded(self, plan: ShardPlan, stage: int, previous: bytes | None) -> TrainedRun:
         """One stage, from the file of the stage before, leaving no trace in the store."""
         with self._company(), self.children.borrowing_callbacks():
             driver = self._driver(plan, stage)
             file, weights = self._ranks.gather(self._run(driver, previous))[0]
-            return TrainedStage(file, weights, driver.batch_log.training_batches(self.store))
+            self._data.reads.take()
+            return TrainedRun(file, weights, driver.batch_log.training_batches(self.store))
+
+    def first_steps(self, plan: ShardPlan, stage: int, previous: bytes | None) -> str | None:
+        """The hash after a stage's first few steps, leaving no trace in the store."""
+        with self._company(), self.children.borrowing_callbacks(), suppress(FirstStepsTaken):
+            driver = self._driver(plan, stage)
+            driver.stops_early = True
+            self._run(driver, previous)
+        self._data.reads.take()
+        return driver.first_steps
 
     def _company(self) -> AbstractContextManager[None]:
         return nullcontext() if self.children.together else self._ranks.alone()
 
-    def _commit(self, model: Model, plan: ShardPlan, stage: int) -> Run:
+    def _commit(self, model: Model, plan: ShardPlan, stage: int) -> RunRecord:
         return self.store.recording.begin_run(
             model,
             members=self._data.samples[plan.members(stage)],
@@ -187,7 +196,7 @@ class Shards:
         previous = store.journal.objects.get(str(before[0].checkpoint)) if before else None
         with self._company():
             driver = self._driver(plan, stage)
-            driver.recorder = recorder = RunRecorder(store, run, driver.batch_log)
+            driver.recorder = recorder = RunRecorder(store, run, driver.batch_log, self._data.reads)
             watch = CheckpointWatch.on(driver.trainer, store)
             watch.training = Training(model, self.start, recorder.write, only_run=run)
             try:
@@ -198,12 +207,19 @@ class Shards:
             recorder.write()
             planned = sum(map(len, driver.stage.epochs))
             # Kept so that an auditor can see how the batches depart from the commitment.
-            departed = None if recorder.steps == planned else self._packed(plan, stage)
-            ranks.record(_finish_stage, store, model, run, file, weights, departed)
+            departed = (
+                None
+                if recorder.steps == planned == recorder.log.train_batches
+                else self._packed(plan, stage)
+            )
+            facts = {"first_steps": driver.first_steps, "hooks_acted": driver.hooks_acted}
+            ranks.record(_finish_stage, store, model, run, file, weights, departed, facts)
 
     def _driver(self, plan: ShardPlan, stage: int) -> StageDriver:
         self._bar.set_postfix_str(f"shard {plan.shard}, slice {stage}", refresh=False)
-        return StageDriver(self._data, plan.stage(stage), f"shard-{plan.shard}")
+        planned = plan.stage(stage)
+        options = self.contents.stage_options(is_last=planned.is_last)
+        return StageDriver(self._data, planned, f"shard-{plan.shard}", options)
 
     def _run(self, driver: StageDriver, previous: bytes | None) -> tuple[bytes, str]:
         # Always from bytes, so that a first fit and a request cannot differ.
@@ -212,27 +228,16 @@ class Shards:
             checkpoint[key] = self.start.state | checkpoint[key]
         with ExitStack() as stack:
             seed_globals(driver.stage.seed)
-            if self._factory:
-                module = built_by(self._factory, self._template)
+            if factory := self.contents.factory:
+                module = built_by(factory, self._template)
                 put_weights(module, self.start.state)
                 set_modes(module, self._modes)
             else:
-                # Any other module might unfreeze a parameter as it trains.
-                shared = self._modes["frozen"] if self._sums_only else ()
-                module = copy_of(self._template, sharing=set(shared))
+                module = copy_of(self._template, sharing=self.contents.shared_parameters())
                 stack.enter_context(without_setup(module))
-            driver.train(module.as_one_shard() if self._sums_only else module, checkpoint or None)
+            driver.train(self.contents.for_stage(module), checkpoint or None)
         require_untouched(self._template)
-        if self._sums_only:
-            return to_bytes(sums := module.sums()), weights_hash(sums)
-        if driver.stage.is_last:
-            state = state_of(module)
-            digests = digests_of(state)
-            return weights_file(state, self.start, digests), combine_digests(digests)
-        checkpoint = driver.checkpoint
-        by_key = {key: digests_of(checkpoint[key]) for key in STATE_KEYS if key in checkpoint}
-        changes = {key: self.start.changed(checkpoint[key], by_key[key]) for key in by_key}
-        return to_bytes(checkpoint | changes), combine_digests(by_key["state_dict"])
+        return self.contents.stage_result(module, driver.checkpoint)
 
     def _packed(self, plan: ShardPlan, stage: int) -> bytes:
         samples = self._data.samples
@@ -253,10 +258,16 @@ def _shared_out(restarts: list[Restart], ranks: int) -> list[list[tuple[Restart,
 
 
 def _finish_stage(
-    store: Store, model: Model, run: Run, file: bytes, weights: str, departed: bytes | None
+    store: Store,
+    model: Model,
+    run: RunRecord,
+    file: bytes,
+    weights: str,
+    departed: bytes | None,
+    facts: dict[str, Any],
 ) -> None:
     with store.journal.transaction():
         if departed:
             store.journal.ledger.put(departed)
         digest = store.recording.add_file(model, file, *roles_of(model, run))
-        store.recording.finish_run(run, weights=weights, checkpoint=digest)
+        store.recording.finish_run(run, weights=weights, checkpoint=digest, **facts)

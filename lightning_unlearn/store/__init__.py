@@ -2,9 +2,13 @@
 
 from lightning_unlearn.store.artifacts import Leftover
 from lightning_unlearn.store.erasures import Erased
-from lightning_unlearn.store.records import Guarantee, Model, Run
-from lightning_unlearn.store.store import Request, Store
-from lightning_unlearn.store.tracing import Exposure, Verdict
+from lightning_unlearn.store.exposures import Exposure, Verdict
+from lightning_unlearn.store.records import Guarantee, Model, RunRecord
+from lightning_unlearn.store.request_queue import Request
+from lightning_unlearn.store.store import Store
+
+Run = RunRecord
+"""Its name in the first release."""
 
 __all__ = [
     "Erased",
@@ -13,7 +17,7 @@ __all__ = [
     "Leftover",
     "Model",
     "Request",
-    "Run",
+    "RunRecord",
     "Store",
     "Verdict",
 ]

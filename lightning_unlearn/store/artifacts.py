@@ -1,17 +1,26 @@
 """Users' own files that hold a model's influence, such as checkpoints and exports."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.store.erasures import Erased
+from lightning_unlearn.store.erasures import Claims, Erased
 from lightning_unlearn.store.files import file_digest
 from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.lineage import Lineage
-from lightning_unlearn.store.records import Artifact, Model, Run
+from lightning_unlearn.store.numbers import Numbers, union
+from lightning_unlearn.store.records import Artifact, Model, RunRecord
+
+# After save_pretrained, the first release recorded every file in the folder that had such a name.
+_ONCE_RECORDED = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)", re.DOTALL)
+_SAVED_BY_TRANSFORMERS = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin"
+    r"|adapter_model\.(safetensors|bin)"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,11 @@ class Leftover:
     artifact: int | None = None
 
     def delete(self) -> bool:
+        """Delete the file if its bytes are the recorded ones.
+
+        Returns:
+            Whether it was deleted.
+        """
         try:
             if self.digest is None or file_digest(Path(self.path)) != self.digest:
                 return False
@@ -38,20 +52,24 @@ class Leftover:
 
 @dataclass(frozen=True)
 class _File:
-    """A local artifact. ``path`` differs from ``written`` once the store has moved."""
+    """A local artifact. ``path`` differs from ``written`` once the store has moved.
+
+    One that is not ``certain`` may be some other file of the user's, and is only ever listed.
+    """
 
     artifact: Artifact
     path: Path
     written: Path
     size: int
     digest: str
+    certain: bool
 
 
 class Artifacts:
     def __init__(self, journal: Journal, lineage: Lineage) -> None:
         self._journal, self._lineage = journal, lineage
 
-    def add(self, path: str | os.PathLike[str], model: Model, run: Run | None = None) -> None:
+    def add(self, path: str | os.PathLike[str], model: Model, run: RunRecord | None = None) -> None:
         """Record a file that was just written. With ``run``, only that run's samples taint it."""
         path = os.fspath(path).removeprefix("file://")
         if "://" in path:
@@ -59,6 +77,7 @@ class Artifacts:
         else:
             path = Path(path).resolve()
             location = {"path": str(path), "digest": file_digest(path), "size": path.stat().st_size}
+            location["certain"] = True
             if path.drive == self._journal.folder.drive:
                 # Lets a project be moved as a whole.
                 location["relative"] = os.path.relpath(path, self._journal.folder)
@@ -95,7 +114,15 @@ class Artifacts:
         found += _rewritten(files, due, folders)
         found += self._copies(files, due, tainted, folders)
         by_path = {leftover.path: leftover for leftover in found}
+        doubtful = {f.path for f in files if not f.certain} - {f.path for f in files if f.certain}
+        by_path |= {path: replace(by_path[path], digest=None) for path in doubtful & by_path.keys()}
         return sorted(by_path.values(), key=lambda leftover: Path(leftover.path))
+
+    def paths(self) -> Iterator[Path | str]:
+        """Where each recorded file is, or was."""
+        for artifact in self._journal.records.artifacts.values():
+            location = self._journal.private(artifact.location)
+            yield location.get("remote") or self._locate(artifact, location).path
 
     def purge(self, leftovers: list[Leftover]) -> list[Leftover]:
         """Delete what can be deleted, and return that."""
@@ -107,22 +134,39 @@ class Artifacts:
                     self._journal.append("artifact.purged", artifact=number)
         return deleted
 
+    def held_in(self, leftover: Leftover, claims: Claims) -> set[int]:
+        """The requests whose samples taint a recorded file."""
+        assert leftover.artifact is not None
+        artifact = self._journal.records.artifacts[leftover.artifact]
+        if self._lineage.gap(self._lineage.model(artifact.model)):
+            return {request.id for request in claims.records}
+        return claims.on(self._held(artifact.model, artifact.run, claims.erased))
+
     def _is_tainted(self, number: int, run: int | None, erased: Erased) -> bool:
         model = self._lineage.model(number)
         if model.state == "replaced" and self._lineage.gap(model):
             # Any sample may have reached it, and it is out of service.
             return True
+        return bool(len(self._held(number, run, erased)))
+
+    def _held(self, number: int, run: int | None, erased: Erased) -> Numbers:
+        model = self._lineage.model(number)
         if run is None:
-            return bool(len(self._lineage.tainted(model, erased)))
+            return self._lineage.tainted(model, erased)
         own = self._lineage.held_by_run(self._journal.records.runs[run], erased)
-        return bool(len(own) or len(self._lineage.inherited(model, erased, "approximate")))
+        return union([own, self._lineage.inherited(model, erased, "approximate")])
 
     def _locate(self, artifact: Artifact, location: dict[str, Any]) -> _File:
         path = written = Path(location["path"])
         if "relative" in location:
             moved = Path(os.path.normpath(self._journal.folder / location["relative"]))
             path = moved if os.path.isdir(moved.parent) else written
-        return _File(artifact, path, written, location["size"], location["digest"])
+        is_stray = _ONCE_RECORDED.fullmatch(path.name) and not (
+            _SAVED_BY_TRANSFORMERS.fullmatch(path.name)
+            or self._lineage.model(artifact.model).kind == "yolo"
+        )
+        certain = location.get("certain", not is_stray)
+        return _File(artifact, path, written, location["size"], location["digest"], certain)
 
     def _copies(
         self, files: list[_File], due: set[int], tainted: set[int], folders: "_Folders"
@@ -135,7 +179,7 @@ class Artifacts:
         # Bytes that a clean version saved as well, such as frozen layers, may be part of it.
         shared = {content(file) for file in files if file.artifact.id not in tainted}
         for file in (file for file in files if file.artifact.id in due):
-            digest = None if content(file) in shared else file.digest
+            digest = file.digest if file.certain and content(file) not in shared else None
             if file.written.parent != file.path.parent:
                 # They may belong to the project that this one is a copy of.
                 for path in folders.matches(file.written.parent, file):

@@ -1,8 +1,11 @@
 """Which samples the requests have erased, and for which runs that holds."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_unlearn.store.ids import TOKEN, Kind, Tokens
 from lightning_unlearn.store.journal import Journal
@@ -57,6 +60,32 @@ class Erased:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Claims:
+    """What several requests erase: together, and each by itself.
+
+    The request numbered ``requests[i]`` covers ``samples[i]``. ``unknown`` counts each request's
+    ids and subjects that the store has never seen.
+    """
+
+    records: Sequence[RequestRecord]
+    erased: Erased
+    requests: Numbers
+    samples: Numbers
+    unknown: Counter[int]
+
+    def on(self, samples: Numbers) -> set[int]:
+        """The requests that cover some of the sorted ``samples``."""
+        return set(self.requests[contains(samples, self.samples)].tolist())
+
+    def counts(self) -> Counter[int]:
+        """How many samples each request covers."""
+        numbers, counts = np.unique(
+            as_set(self.requests << 32 | self.samples) >> 32, return_counts=True
+        )
+        return Counter(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
+
+
 class Erasures:
     """Worked out from tokens each time, so a row that arrives after its request is erased too."""
 
@@ -73,7 +102,7 @@ class Erasures:
         tokens = [*records.tokens["sample"], *records.tokens["subject"]]
         state = (named, tokens, list(records.readmissions), [*records.links, *records.packs])
         if self._all is None or self._all[0] != state:
-            self._all = state, Erased.combined(list(map(self.of, requests)))
+            self._all = state, self.claims(requests).erased
         return self._all[1]
 
     def of(self, request: RequestRecord) -> Erased:
@@ -87,11 +116,46 @@ class Erasures:
     def of_tokens(
         self, samples: Tokens, subjects: Tokens, readmissions: list[Readmission] | None = None
     ) -> Erased:
-        readmissions = readmissions or []
+        return Erased.combined([self._follow(samples, subjects, readmissions or [])[0]])
+
+    def claims(self, records: Sequence[RequestRecord]) -> Claims:
+        """Requests between the same two readmissions are looked up together."""
+        readmissions = self._journal.records.readmissions
+        groups = defaultdict(list)
+        for record in records:
+            groups[sum(each.after_request < record.id for each in readmissions)].append(record)
+        parts, requests, unknown = [], [NO_NUMBERS], Counter[int]()
+        for earlier, group in groups.items():
+            samples, of_samples = self.named("sample", group)
+            subjects, of_subjects = self.named("subject", group)
+            part, origins, is_unknown = self._follow(samples, subjects, readmissions[earlier:])
+            askers = np.concatenate([of_samples, of_subjects])
+            parts.append(part)
+            requests.append(askers[origins])
+            unknown.update(askers[is_unknown].tolist())
+        covered = np.concatenate([NO_NUMBERS, *(part.samples for part in parts)])
+        return Claims(records, Erased.combined(parts), np.concatenate(requests), covered, unknown)
+
+    def named(self, kind: Kind, records: Sequence[RequestRecord]) -> tuple[Tokens, Numbers]:
+        """The requests' tokens of one kind, and the number of the request that names each."""
+        blobs = (record.samples if kind == "sample" else record.subjects for record in records)
+        each = list(map(self._registry.tokens_in, blobs))
+        numbers = np.array([record.id for record in records], np.int64)
+        counts = np.array(list(map(len, each)), np.int64)
+        return np.concatenate([_NO_TOKENS, *each]), np.repeat(numbers, counts)
+
+    def _follow(
+        self, samples: Tokens, subjects: Tokens, readmissions: list[Readmission]
+    ) -> tuple[Erased, Numbers, NDArray[np.bool_]]:
+        """Their samples in no order, the token that leads to each, and which tokens are unknown.
+
+        The subjects' tokens are counted after the samples'.
+        """
         sample_until = self._until("sample", samples, readmissions)
         subject_until = self._until("subject", subjects, readmissions)
         named = self._registry.lookup("sample", samples)
-        owned, owners = self._registry.samples_of(self._registry.lookup("subject", subjects))
+        people = self._registry.lookup("subject", subjects)
+        owned, owners = self._registry.samples_of(people)
         owned_until = subject_until[owners]
         if readmissions and len(owned):
             own_tokens = self._registry.tokens_at("sample", owned)
@@ -106,7 +170,9 @@ class Erasures:
             samples[sample_until == FOREVER],
             subjects[subject_until == FOREVER],
         )
-        return Erased.combined([unordered])
+        origins = np.concatenate([np.flatnonzero(known), len(samples) + owners])
+        is_unknown = np.concatenate([named, people]) == UNKNOWN
+        return unordered, np.concatenate([origins, origins[held]]), is_unknown
 
     def _until(self, kind: Kind, tokens: Tokens, readmissions: list[Readmission]) -> Numbers:
         until = np.full(len(tokens), FOREVER, np.int64)

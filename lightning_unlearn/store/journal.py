@@ -8,16 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.store.files import Objects, write_atomically
+from lightning_unlearn.store.files import Objects, explain_write_errors, locked, write_atomically
 from lightning_unlearn.store.ledger import Entry, Ledger
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, pack_set, unpack_set
 from lightning_unlearn.store.records import Records
 
 LEDGER_NAME = "ledger.sqlite"
 KEY_NAME = "pseudonym.key"
+LOCK_NAME = "requests.lock"
 _SALT_BYTES = 16
 
 
@@ -131,16 +130,11 @@ def _start(folder: Path, create: bool) -> None:
             f"There is no store at {folder}: it holds no {LEDGER_NAME}. Give the folder that the "
             "callback recorded to; by default that is <default_root_dir>/unlearn."
         )
-    try:
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "requests.lock"):
-            if not (folder / LEDGER_NAME).is_file():
-                _write_empty_store(folder)
-    except OSError as error:
-        raise UnlearnError(
-            f"A store cannot be made at {folder} ({error.strerror}). Give a folder that this "
-            "process may write to."
-        ) from error
+    with locked(folder / LOCK_NAME):
+        if not (folder / LEDGER_NAME).is_file():
+            _write_empty_store(folder)
 
 
 def _write_empty_store(folder: Path) -> None:

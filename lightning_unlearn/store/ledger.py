@@ -13,7 +13,8 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds kinds of entries and fields, which a reader of format 1 would misread."""
 LOCK_WAIT_SECONDS = 10.0
 NO_HASH = "0" * 64
 
@@ -71,7 +72,7 @@ class Ledger:
     def serialize(self) -> bytes:
         return self._database.serialize()
 
-    def check_format(self) -> None:
+    def check_format(self) -> int:
         [(found,)] = self._query("PRAGMA user_version")
         if found > FORMAT:
             raise UnlearnError(
@@ -80,6 +81,7 @@ class Ledger:
             )
         if found < 1:
             raise self.damaged("its ledger is empty or is another program's database")
+        return int(found)
 
     @property
     def in_transaction(self) -> bool:
@@ -129,6 +131,7 @@ class Ledger:
         return entries
 
     def append(self, kind: str, payload: dict[str, Any]) -> Entry:
+        self._migrate()
         last, previous = self.head()
         time, text = now(), json.dumps(payload, separators=(",", ":"), allow_nan=False)
         digest = chain(previous, last + 1, time, kind, text)
@@ -158,6 +161,11 @@ class Ledger:
             f"The store at {self.path.parent} is damaged: {cause}. Restore the folder from a "
             "backup. Do not start an empty store in its place: it would forget what was erased."
         )
+
+    def _migrate(self) -> None:
+        """Older entries mean what they did, so only the mark changes, with the first new entry."""
+        if self.check_format() < FORMAT:
+            self._query(f"PRAGMA user_version = {FORMAT}")
 
     def _query(self, statement: str, *parameters: Any) -> list[Any]:
         with self._explained():

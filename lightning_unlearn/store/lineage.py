@@ -14,9 +14,10 @@ from lightning_unlearn.store.numbers import (
     union,
     unpack_batches,
     unpack_visits,
+    within,
     without,
 )
-from lightning_unlearn.store.records import Guarantee, Model, Run, Use
+from lightning_unlearn.store.records import INPUTS, Guarantee, Model, RunRecord, Use
 from lightning_unlearn.store.registry import Registry
 
 
@@ -55,27 +56,41 @@ class Lineage:
             model = self.model(model.replaced_by)
         return model
 
-    def runs(self, model: Model) -> list[Run]:
+    def runs(self, model: Model) -> list[RunRecord]:
         return [self._journal.records.runs[number] for number in model.runs]
 
     def parents(self, model: Model) -> list[Model]:
         return [self.model(number) for number in model.parents]
 
-    def batches(self, run: Run, use: Use = "train") -> Iterator[tuple[int, Numbers]]:
+    def earlier_fits(self, model: Model) -> list[Model]:
+        """The chain of fits under the same name that ``model`` started from, oldest first."""
+        for parent in map(self.latest, self.parents(model)):
+            if parent.name == model.name and parent.live and parent.fit < model.fit:
+                return [*self.earlier_fits(parent), parent]
+        return []
+
+    def batches(self, run: RunRecord, use: Use = "train") -> Iterator[tuple[int, Numbers]]:
         """Each batch's epoch and samples, in the order of their use."""
         for visits in run.visits:
             if visits.use == use:
                 for batch in unpack_batches(self._journal.ledger.get(visits.blob)):
                     yield visits.epoch, batch
 
-    def members(self, run: Run, use: Use = "train") -> Numbers:
+    def members(self, run: RunRecord, use: Use = "train") -> Numbers:
         return self._journal.set(run.members if use == "train" else run.val_members)
 
-    def used(self, run: Run, use: Use = "train") -> Numbers:
+    def used(self, run: RunRecord, use: Use = "train") -> Numbers:
         if run.finished:
             return self._journal.set(run.trained if use == "train" else run.validated)
         blobs = (visits.blob for visits in run.visits if visits.use == use)
         return union(unpack_visits(self._journal.ledger.get(blob)) for blob in blobs)
+
+    def read(self, run: RunRecord) -> Numbers:
+        return union(map(self._journal.set, run.reads))
+
+    def inputs(self, model: Model) -> Numbers:
+        """The samples that the model's set-up was given, if a recipe said so."""
+        return self._journal.set(model.recipe.get(INPUTS))
 
     def gap(self, model: Model) -> str | None:
         """Why any sample at all may have reached ``model``, if that is so."""
@@ -96,7 +111,7 @@ class Lineage:
             return False
         return not self._registry.have_subjects(union(map(self.used, self.runs(model))))
 
-    def held_by_run(self, run: Run, erased: Erased, *, offered: bool = False) -> Numbers:
+    def held_by_run(self, run: RunRecord, erased: Erased, *, offered: bool = False) -> Numbers:
         """The erased samples that shaped a run's weights, or may have in an unfinished one.
 
         ``offered`` adds those that were only on offer or only validated on. They left no trace,
@@ -106,7 +121,7 @@ class Lineage:
         if not len(suspects):
             return NO_NUMBERS
         uses: list[Use] = ["train", "validate"] if run.steered or offered else ["train"]
-        sets = [self.used(run, use) for use in uses]
+        sets = [*(self.used(run, use) for use in uses), *map(self._journal.set, run.reads)]
         if offered or not run.finished:
             sets += [self.members(run, use) for use in uses]
         return suspects[reduce(or_, (contains(numbers, suspects) for numbers in sets))]
@@ -117,6 +132,8 @@ class Lineage:
     def held(self, model: Model, erased: Erased, guarantee: Guarantee = "approximate") -> Numbers:
         """The erased samples that ``model`` is not yet rid of with at least that guarantee."""
         own = [self.held_by_run(run, erased) for run in self.runs(model)]
+        if INPUTS in model.recipe:
+            own.append(within(erased.tainting(max(model.runs, default=0)), self.inputs(model)))
         held = union([*own, self.inherited(model, erased, guarantee)])
         if guarantee == "exact" or not model.forgotten:
             return held

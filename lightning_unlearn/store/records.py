@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from lightning_unlearn.store.ledger import NO_HASH, Entry
 
+INPUTS = "inputs"
+"""In a model's ``recipe``: the blob of all samples that its set-up was given."""
+
 Use = Literal["train", "validate"]
 Guarantee = Literal["exact", "approximate"]
 ModelState = Literal["unfinished", "current", "earlier", "draft", "replaced", "retired", "dropped"]
@@ -21,7 +24,7 @@ class Visits:
 
 
 @dataclass
-class Run:
+class RunRecord:
     """One unbroken stretch of training: a plain fit, or one SISA stage.
 
     ``members``, ``val_members``, ``trained`` and ``validated`` name blobs that hold sets of
@@ -42,9 +45,16 @@ class Run:
     steered: bool = False
     weights: str | None = None
     checkpoint: str | None = None
+    reads: list[str] = field(default_factory=list)
+    """Blobs of samples that reached it outside its batches: through a hook, or the set-up."""
+    first_steps: str | None = None
+    """A hash of its losses and weights after a few steps, for a short replay."""
+    hooks_acted: bool = False
+    """Whether its weights also changed between epochs, which a short replay would not show."""
 
     @property
     def samples_trained(self) -> int:
+        """How many samples its training batches held, each counted once for every epoch."""
         return sum(visits.count for visits in self.visits if visits.use == "train")
 
 
@@ -55,6 +65,7 @@ class Model:
     ``runs`` are all the runs behind its weights, some shared with the version that it
     ``replaces``. ``parents`` are other models that its starting weights came from. ``forgotten``
     is the set that approximate methods have treated. ``gap`` says why its lineage is incomplete.
+    ``began``, ``published`` and ``ended`` are times.
     """
 
     id: int
@@ -73,9 +84,12 @@ class Model:
     gap: str | None = None
     weights: str | None = None
     replaced_by: int | None = None
+    published: str | None = None
+    ended: str | None = None
 
     @property
     def live(self) -> bool:
+        """Whether its weights may still be in use, so that requests must answer for them."""
         return self.state in ("unfinished", "current", "earlier")
 
     @property
@@ -111,6 +125,8 @@ class RequestRecord:
     """``samples`` and ``subjects`` name blobs of sorted tokens.
 
     ``services`` says what was done for each model; the first ``receipted`` are in a receipt.
+    ``recorded`` and ``closed`` are the times of its entry and of its last receipt, and it is due
+    ``period`` after it was ``received``. ``ticket`` names a private blob.
     """
 
     id: int
@@ -122,6 +138,19 @@ class RequestRecord:
     services: list[dict[str, Any]] = field(default_factory=list)
     receipted: int = 0
     receipts: list[dict[str, Any]] = field(default_factory=list)
+    recorded: str = ""
+    closed: str | None = None
+    ticket: str | None = None
+    period: dict[str, int] = field(default_factory=dict)
+    extensions: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def unreceipted(self) -> list[dict[str, Any]]:
+        return self.services[self.receipted :]
+
+    def awaits_receipt_for(self, model: Model | None) -> bool:
+        """Whether its next receipt will speak of that version."""
+        return model is not None and any(s["model"] == model.id for s in self.unreceipted)
 
 
 @dataclass
@@ -143,13 +172,15 @@ class Records:
     tokens: dict[str, list[str]] = field(default_factory=lambda: {"sample": [], "subject": []})
     links: list[str] = field(default_factory=list)
     packs: list[str] = field(default_factory=list)
-    runs: dict[int, Run] = field(default_factory=dict)
+    runs: dict[int, RunRecord] = field(default_factory=dict)
     models: dict[int, Model] = field(default_factory=dict)
     sightings: list[Sighting] = field(default_factory=list)
     artifacts: dict[int, Artifact] = field(default_factory=dict)
     requests: dict[int, RequestRecord] = field(default_factory=dict)
     readmissions: list[Readmission] = field(default_factory=list)
     shredded: set[str] = field(default_factory=set)
+    period: dict[str, int] = field(default_factory=lambda: {"months": 1})
+    """The time allowed for a request. The default is that of Article 12(3) of the GDPR."""
     others: list[Entry] = field(default_factory=list)
     """Entries of the kinds that integrations define."""
 
@@ -172,21 +203,23 @@ class Records:
                 model.parents = sorted({*model.parents, *data.get("parents", [])})
                 model.gap = data.get("gap", model.gap)
             case "model.published":
-                self._publish(self.models[data["model"]], data["weights"])
+                self._publish(self.models[data["model"]], data["weights"], entry.time)
             case "model.ended":
-                self._end(self.models[data["model"]], data["state"])
+                self._end(self.models[data["model"]], data["state"], entry.time)
             case "files.set":
                 model = self.models[data["model"]]
                 merged = model.files | data["files"]
                 model.files = {role: digest for role, digest in merged.items() if digest}
             case "run.begun":
-                self.runs[data["id"]] = Run(**data)
+                self.runs[data["id"]] = RunRecord(**data)
                 self.models[data["model"]].runs.append(data["id"])
             case "run.visited":
                 run = self.runs[data.pop("run")]
                 run.visits.append(Visits(**data))
             case "run.amended":
                 vars(self.runs[data.pop("run")]).update(data)
+            case "run.read":
+                self.runs[data["run"]].reads.append(data["blob"])
             case "weights.sighted":
                 self.sightings.append(Sighting(**data))
             case "artifact.added":
@@ -194,15 +227,26 @@ class Records:
             case "artifact.purged":
                 self.artifacts[data["artifact"]].purged = True
             case "request.received":
-                self.requests[data["id"]] = RequestRecord(received=entry.time, **data)
+                data.setdefault("received", entry.time)
+                request = RequestRecord(recorded=entry.time, period=self.period, **data)
+                self.requests[request.id] = request
+            case "request.extended":
+                self.requests[data.pop("request")].extensions.append(data)
+            case "deadline.set":
+                self.period = data["period"]
+                for request in self.requests.values():
+                    request.period = request.period if request.receipts else self.period
             case "request.reopened":
                 self.requests[data["request"]].pending = True
             case "request.served":
-                self.requests[data["request"]].services.append(data["service"])
+                for number in (data["request"], *data.get("also", ())):
+                    self.requests[number].services.append(data["service"])
+                    self.requests[number].pending = True
             case "request.closed":
                 request = self.requests[data.pop("request")]
                 request.pending, request.receipted = False, len(request.services)
                 request.receipts.append(data)
+                request.closed = entry.time
             case "request.cancelled":
                 self.requests[data["request"]].cancelled = True
             case "samples.readmitted":
@@ -213,7 +257,7 @@ class Records:
                 self.others.append(entry)
         self.sequence, self.hash = entry.sequence, entry.hash
 
-    def _publish(self, model: Model, weights: str) -> None:
+    def _publish(self, model: Model, weights: str, time: str) -> None:
         # Rebuilding an earlier fit for a request must not make it the current model again.
         before = self.models[model.replaces] if model.replaces else None
         rivals = [
@@ -225,14 +269,14 @@ class Records:
         while before:
             if before.live:
                 before.replaced_by = model.id
-                self._end(before, "replaced")
+                self._end(before, "replaced", time)
             before = self.models[before.replaces] if before.replaces else None
-        model.weights = weights
+        model.weights, model.published = weights, time
         model.state = "earlier" if stays_earlier else "current"
         for rival in rivals:
             if rival.state == "current" and not stays_earlier:
                 rival.state = "earlier"
 
     @staticmethod
-    def _end(model: Model, state: ModelState) -> None:
-        model.state, model.files = state, {}
+    def _end(model: Model, state: ModelState, time: str) -> None:
+        model.state, model.files, model.ended = state, {}, time

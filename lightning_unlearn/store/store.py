@@ -1,42 +1,27 @@
 """The store as users and integrations see it."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
-
-from filelock import FileLock, Timeout
+from typing import Any
 
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.store.answers import Answers
 from lightning_unlearn.store.artifacts import Artifacts
+from lightning_unlearn.store.dates import When
 from lightning_unlearn.store.erasures import Erased, Erasures
+from lightning_unlearn.store.exposures import Exposure, Tracer
+from lightning_unlearn.store.files import locked
 from lightning_unlearn.store.ids import distinct_ids
-from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.journal import LOCK_NAME, Journal
 from lightning_unlearn.store.lineage import Lineage
-from lightning_unlearn.store.numbers import contains, within
-from lightning_unlearn.store.recording import Recording
+from lightning_unlearn.store.numbers import contains
+from lightning_unlearn.store.record_writer import RecordWriter
 from lightning_unlearn.store.records import Model, Records, RequestRecord
 from lightning_unlearn.store.registry import Registry
+from lightning_unlearn.store.request_queue import Request, RequestQueue
 from lightning_unlearn.store.sightings import Sightings
-from lightning_unlearn.store.tracing import Exposure, Tracer
-
-_log = logging.getLogger("lightning_unlearn")
-
-
-@dataclass(frozen=True)
-class Request:
-    """``samples`` counts the recorded samples that it covers; ``outstanding`` still hold some."""
-
-    id: int
-    status: Literal["pending", "open", "done", "cancelled"]
-    received: datetime
-    receipts: list[Path]
-    samples: int
-    outstanding: list[str]
 
 
 class Store:
@@ -46,6 +31,9 @@ class Store:
         path: The store's folder.
         create: Start an empty store if there is none. Without it, a mistyped path is an error
             and never an answer of "nothing recorded".
+
+    Raises:
+        UnlearnError: If there is no store at ``path``, or it is damaged or from a newer version.
     """
 
     def __init__(self, path: "str | os.PathLike[str] | Store", *, create: bool = False) -> None:
@@ -54,9 +42,11 @@ class Store:
         self.registry = Registry(self.journal)
         self.erasures = Erasures(self.journal, self.registry)
         self.lineage = Lineage(self.journal, self.registry)
-        self.recording = Recording(self.journal, self.lineage)
+        self.recording = RecordWriter(self.journal, self.lineage)
         self.sightings = Sightings(self.journal)
         self.artifacts = Artifacts(self.journal, self.lineage)
+        self.queue = RequestQueue(self.journal, self.registry, self.erasures, self.lineage)
+        self.answers = Answers(self.journal, self.lineage)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -66,52 +56,178 @@ class Store:
 
     @property
     def records(self) -> Records:
+        """The models, runs and requests in the journal, as it was last read."""
         return self.journal.records
 
     def trace(self, ids: Any = (), subjects: Any = ()) -> list[Exposure]:
-        """A verdict for each id and subject, from each model that is not retired."""
+        """Find out which models saw some samples.
+
+        Args:
+            ids: Sample ids.
+            subjects: People or sources, each standing for all of their samples.
+
+        Returns:
+            A verdict for each id and subject, from each model that is not retired. An id that
+            the store has never seen is ``"unknown"``.
+
+        Raises:
+            UnlearnError: If a value cannot be an id, or the store is damaged.
+        """
         self.journal.refresh()
         tracer = Tracer(self.journal, self.registry, self.lineage)
         return tracer.trace(distinct_ids(ids), distinct_ids(subjects, "subjects"))
 
     def models(self) -> list[Model]:
-        """Current models, earlier fits that are not retired, and unfinished fits."""
+        """List the models that may still be in use.
+
+        Returns:
+            Current models, earlier fits that are not retired, and unfinished fits.
+
+        Raises:
+            UnlearnError: If the store is damaged.
+        """
         self.journal.refresh()
         return self.lineage.live()
 
     def requests(self) -> list[Request]:
-        """Every request, oldest first."""
+        """List the requests, and how far each has been served.
+
+        Returns:
+            Every request, oldest first.
+
+        Raises:
+            UnlearnError: If the store is damaged.
+        """
         self.journal.refresh()
-        everything = self.erasures.all()
-        held = [(model, self.lineage.held(model, everything)) for model in self.lineage.live()]
-        requests = []
-        for record in self.records.requests.values():
-            erased = self.erasures.of(record)
-            suspects = [m for m, numbers in held if len(within(numbers, erased.samples))]
-            holders = [] if record.cancelled else self.holders(erased, record, suspects)
-            status: Any = "pending" if record.pending else "open" if holders else "done"
-            requests.append(
-                Request(
-                    record.id,
-                    "cancelled" if record.cancelled else status,
-                    datetime.fromisoformat(record.received),
-                    self.receipts(record),
-                    len(erased.samples),
-                    [model.label for model in holders],
-                )
-            )
-        return requests
+        return self.queue.describe(list(self.records.requests.values()))
+
+    def record(
+        self,
+        ids: Any = (),
+        subjects: Any = (),
+        received: When | None = None,
+        ticket: str | int | None = None,
+    ) -> Request:
+        """Put a request in the queue. Every later fit leaves its rows out.
+
+        No model changes until the request is served, and a retraining that is under way does not
+        hold this call up. Names that the store never saw are recorded too.
+
+        Args:
+            ids: The samples to erase.
+            subjects: People or sources, all of whose samples are erased.
+            received: The day on which it arrived, as a date or as text. By default, now.
+            ticket: Your own reference. The store keeps it as text, so put no name in it.
+
+        Returns:
+            The request. For the same ticket, ids and subjects again, it is the first one.
+
+        Raises:
+            UnlearnError: If it names nothing, or the date is ambiguous or in the future.
+        """
+        named = distinct_ids(ids), distinct_ids(subjects, "subjects")
+        return self.queue.describe([self.queue.add(*named, received, ticket)])[0]
+
+    def set_deadline(self, *, months: int | None = None, days: int | None = None) -> None:
+        """Set the time allowed for a request, which is one calendar month at first.
+
+        It holds for later requests, and for those that have neither a receipt nor an extension.
+
+        Args:
+            months: That time in calendar months.
+            days: That time in days, such as 45 under the CCPA.
+
+        Raises:
+            UnlearnError: Unless exactly one of them is given, as a positive integer.
+        """
+        self.queue.set_period(months, days)
+
+    def extend(
+        self,
+        request: Request | int,
+        *,
+        reason: str,
+        until: When | None = None,
+        months: int | None = None,
+        days: int | None = None,
+    ) -> Request:
+        """Move the deadline of a request that waits.
+
+        Args:
+            request: The request, or its number.
+            reason: Why. The store keeps it.
+            until: The new deadline.
+            months: In place of that, how many calendar months to add.
+            days: Or how many days.
+
+        Returns:
+            The request, with its new ``due``.
+
+        Raises:
+            UnlearnError: If the request does not wait, the reason is blank, or the day is no later.
+        """
+        _require_reason(reason)
+        with self.journal.transaction():
+            self.queue.extend(self.queue.find(request), until, months, days, reason)
+        return self.queue.describe([self.queue.find(request)])[0]
+
+    def certificate(
+        self,
+        request: Request | int,
+        path: str | os.PathLike[str],
+        id: Any = None,
+        subject: Any = None,
+        *,
+        page: str | os.PathLike[str] | None = None,
+    ) -> Path:
+        """Write a signed answer for one person, which shows nothing of anyone else.
+
+        It tells how things stand now: which models held their data, what was done and when, and
+        what copies remain. ``verify`` checks it with the public key alone.
+
+        Args:
+            request: The request, or its number.
+            path: Where to write it: as signed JSON, or as the page if the name ends in ``.html``.
+            id: The person's id.
+            subject: Or their subject. For a request with one name you may give neither, and the
+                certificate then names nobody.
+            page: Where to also write it as a printable page.
+
+        Returns:
+            The path written.
+
+        Raises:
+            UnlearnError: If the request is cancelled or does not name that person, or ``path`` is
+                another kind of file.
+        """
+        self.certify(request, path, id, subject, page)
+        return Path(path).expanduser()
+
+    def certify(
+        self, request: Request | int, path: Any, id: Any, subject: Any, page: Any
+    ) -> dict[str, Any]:
+        """Write a certificate as :meth:`certificate` does, and return its fields."""
+        # Signing loads slowly, and recording a request has to be quick.
+        from lightning_unlearn.store.certificates import Certifier
+
+        self.journal.refresh()
+        certifier = Certifier(
+            self.journal, self.registry, self.erasures, self.queue, self.answers, self.artifacts
+        )
+        return certifier.write(self.queue.find(request), path, page, id, subject)
 
     def cancel(self, request: Request | int) -> None:
-        """Withdraw a request that has published nothing. Its samples may be trained on again."""
-        number = request.id if isinstance(request, Request) else request
+        """Withdraw a request that has published nothing. Its samples may be trained on again.
+
+        Args:
+            request: The request, or its number.
+
+        Raises:
+            UnlearnError: If there is no such request, or it has published new weights.
+        """
         with self.serving(), self.journal.transaction():
-            record = self.records.requests.get(number)
-            if record is None:
-                raise UnlearnError(
-                    f"The store at {self.path} has no request {number!r}. It has "
-                    f"{some(list(self.records.requests)) or 'none'}; see Store.requests()."
-                )
+            record = self.queue.find(request)
+            number = record.id
             if any(service["published"] for service in record.services):
                 raise UnlearnError(
                     f"Request {number} cannot be cancelled: it has published new weights. To "
@@ -121,9 +237,18 @@ class Store:
                 self.journal.append("request.cancelled", request=number)
 
     def readmit(self, ids: Any = (), *, reason: str, subjects: Any = ()) -> None:
-        """Let later fits use erased rows again. Weights that saw them before stay tainted."""
-        if not isinstance(reason, str) or not reason.strip():
-            raise UnlearnError(f"reason={reason!r} says nothing. The journal needs to know why.")
+        """Let later fits use erased rows again. Weights that saw them before stay tainted.
+
+        Args:
+            ids: Erased sample ids.
+            reason: Why, such as renewed consent. The store keeps it.
+            subjects: Erased people or sources.
+
+        Raises:
+            UnlearnError: If the reason is blank, or one of them is not erased. Nothing is
+                readmitted then.
+        """
+        _require_reason(reason)
         ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
         registry = self.registry
         samples, owners = registry.tokens("sample", ids), registry.tokens("subject", subjects)
@@ -151,9 +276,15 @@ class Store:
     def retire(self, name: str) -> None:
         """Record that a model is deleted, and delete the store's copies of its weights.
 
-        ``"model"`` retires every fit of that name, and ``"model@1"`` only its first.
+        Args:
+            name: ``"model"`` retires every fit of that name, and ``"model@1"`` only its first.
+
+        Raises:
+            UnlearnError: If the store has no such model.
         """
         with self.serving():
+            # A call that failed after recording the end has left the model's files behind.
+            self.journal.collect_garbage()
             with self.journal.transaction():
                 named = [
                     model for model in self.lineage.live() if name in (model.name, model.label)
@@ -163,11 +294,12 @@ class Store:
             self.journal.collect_garbage()
 
     def receipts(self, request: RequestRecord) -> list[Path]:
-        count = len(request.receipts)
-        return [self.receipt_path(request.id, number + 1) for number in range(count)]
+        """The paths of a request's receipts, oldest first."""
+        return self.queue.receipts(request)
 
     def receipt_path(self, request: int, number: int) -> Path:
-        return self.path / "receipts" / f"request-{request:d}-{number:d}.json"
+        """Where a request's receipt of that number, counted from 1, is written."""
+        return self.queue.receipt_path(request, number)
 
     def holders(
         self, erased: Erased, request: RequestRecord | None, suspects: list[Model] | None = None
@@ -185,33 +317,23 @@ class Store:
         by_subject = len(erased.subject_tokens) and self.lineage.lacks_subjects(model)
         if not (by_subject or self.lineage.gap(model)):
             return False
-        services = request.services if request else []
-        served = [s["model"] for s in services if s["model"] and not s["target_missed"]]
-        return all(self.lineage.latest(self.lineage.model(n)).id != model.id for n in served)
+        return not (request and self.queue.has_served(request, model))
 
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Requests take turns, so that each starts from the weights of the one before."""
-        lock = FileLock(self.path / "requests.lock")
-        try:
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                _log.warning("Waiting for another request on the store at %s to end.", self.path)
-                lock.acquire()
-        except OSError as error:
-            raise UnlearnError(
-                f"The store at {self.path} cannot be written ({error.strerror}). Mend the "
-                "folder's permissions, then try again."
-            ) from error
-        try:
+        with locked(self.path / LOCK_NAME):
             self.journal.refresh()
             yield
-        finally:
-            lock.release()
+
+
+def _require_reason(reason: object) -> None:
+    if not isinstance(reason, str) or not reason.strip():
+        raise UnlearnError(f"reason={reason!r} says nothing. The journal needs to know why.")
 
 
 def store_path(path: str | os.PathLike[str] | Store) -> Path:
+    """The absolute folder of a store, however it was named."""
     if isinstance(path, Store):
         return path.path
     if not isinstance(path, str | os.PathLike) or "://" in str(path):

@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_unlearn import LineageCallback, SISACallback, Store
-from lightning_unlearn.requests.keys import signing_key
 from lightning_unlearn.requests.receipts import journalled_fields, read_receipt
-from lightning_unlearn.requests.signing import seal
+from lightning_unlearn.store.keys import signing_key
 from lightning_unlearn.store.ledger import NO_HASH, chain
+from lightning_unlearn.store.signatures import seal
 
 ROWS = 60
 _INPUTS = torch.randn(ROWS, 4, generator=torch.Generator().manual_seed(0))

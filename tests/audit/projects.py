@@ -23,6 +23,7 @@ FIELDS = [
     "subjects",
     "subject_samples",
     "guarantee",
+    "isolation",
     "models",
     "purged",
     "leftovers",

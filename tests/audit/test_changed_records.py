@@ -6,10 +6,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from lightning_unlearn import Store, verify
-from lightning_unlearn.functional.tree import from_bytes, to_bytes
-from lightning_unlearn.requests.keys import signing_key
+from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 from lightning_unlearn.requests.receipts import read_receipt
-from lightning_unlearn.requests.signing import seal
+from lightning_unlearn.store.keys import signing_key
+from lightning_unlearn.store.signatures import seal
 from tests.audit import independent, operators
 from tests.audit.operators import Net, falsified, payloads, rewritten, sql
 from tests.audit.projects import FIELDS, statuses

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 
 from lightning_unlearn import Store, UnlearnError, verify, weights_hash
 from lightning_unlearn.requests.receipts import read_receipt
-from lightning_unlearn.requests.signing import canonical, seal
+from lightning_unlearn.store.signatures import canonical, seal
 from tests.audit import independent
 from tests.audit.operators import Net, loader, trainer
 from tests.audit.projects import FIELDS, fitted, statuses
@@ -48,7 +48,7 @@ class TestAnHonestReceipt:
         for stage in service["stages"]:
             assert store.journal.objects.intact(stage["checkpoint"])
         assert service["lineage"]["environment"]["torch"] == torch.__version__
-        assert len(receipt["purged"]["store_files"]) == 2
+        assert len(receipt["purged"]["store_files"]) == 3, "two stages, and the rows' digests"
 
     def test_alone_shows_only_its_signature(self, sharded):
         text = json.dumps(read_receipt(sharded.receipt), indent=2)

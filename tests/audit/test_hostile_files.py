@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_unlearn import Store, verify
 from lightning_unlearn.requests.receipts import read_receipt
-from lightning_unlearn.requests.signing import seal
+from lightning_unlearn.store.signatures import seal
 from tests.audit import operators
 from tests.audit.operators import falsified, sql
 from tests.audit.projects import FIELDS, statuses

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_unlearn import Store, UnlearnError, load, verify, weights_hash
-from lightning_unlearn.functional.tree import to_bytes
+from lightning_unlearn._weights.state_files import to_bytes
 from lightning_unlearn.requests import open_request
 from lightning_unlearn.store.numbers import union
 from tests.audit.operators import Net, falsified, loader, payloads, trainer
@@ -205,7 +205,7 @@ class TestTheReplay:
         old = store.models()[0].files[role]
         swapped = to_bytes({"extra": [np.float32(1)], **Net().state_dict()})
         with falsified(sharded.receipt) as entries:
-            files = payloads(entries, "files.set")[-1]["files"]
+            files = [p["files"] for p in payloads(entries, "files.set") if role in p["files"]][-1]
             assert files[role] == old
             files[role] = store.journal.objects.put(swapped)
         verification = sharded.replay()

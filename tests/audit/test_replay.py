@@ -2,7 +2,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_unlearn import Store, verify
-from lightning_unlearn.training import settings as training_settings
+from lightning_unlearn._lightning import settings as training_settings
 from tests.audit import independent, operators
 from tests.audit.operators import Net, loader
 

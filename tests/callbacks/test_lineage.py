@@ -323,5 +323,5 @@ def test_other_rows_under_the_same_positions_make_the_earlier_model_unknown():
 def test_a_used_trainer_still_pickles_and_the_default_store_is_under_its_root(tmp_path):
     used = trainer(LineageCallback(), default_root_dir=tmp_path / "root")
     used.fit(seeded(), loader())
-    assert pickle.loads(pickle.dumps(used.callbacks[0])).tracking.name == "model"
+    assert pickle.loads(pickle.dumps(used.callbacks[0])).tracker.name == "model"
     assert [model.label for model in Store(tmp_path / "root" / "unlearn").models()] == ["model"]

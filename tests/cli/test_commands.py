@@ -106,6 +106,21 @@ def test_a_respelled_id_is_unknown_with_a_suggestion(store):
     assert "'7': did you mean '007'?" in run("trace", *options).stdout
 
 
+def test_a_sheet_with_no_rows_is_nothing_to_do(store):
+    Path("week.csv").write_text("id,received\n")
+    book = openpyxl.Workbook()
+    book.active.append(["id", "received"])
+    book.save("week.xlsx")
+    before = Store("unlearn").records.hash
+    for listed in (["--ids-file", "week.csv"], ["--subjects-file", "week.xlsx", "--column", "id"]):
+        assert "nothing to do" in run("trace", "--check", *listed).stdout
+        assert "nothing to do" in run("readmit", "--reason", "consent", *listed).stdout
+        assert answer("mpu", "publish", "out", "--model", ".", *listed) == {"copies": []}
+        assert answer("trace", *listed) == {"exposures": [], "unknown": []}
+        assert verdicts("007", *listed) == verdicts("007")
+    assert Store("unlearn").records.hash == before
+
+
 def test_trace_as_a_check(store):
     run("retire", "tuned")
     run("trace", "--check", "007", status=1)

@@ -1,13 +1,16 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
-from lightning_unlearn.cli import app
+from lightning_unlearn.cli import app, yolo
 from lightning_unlearn.integrations.yolo import YOLOProject
 from tests.integrations.yolo.conftest import ultralytics  # noqa: F401
-from tests.integrations.yolo.making import dataset, digest, photo, train, write
+from tests.integrations.yolo.making import dataset, digest, photo, same_tensors, train, write
 
 
 def run(*arguments, status=0):
@@ -18,6 +21,39 @@ def run(*arguments, status=0):
 
 def answer(*arguments, status=0):
     return json.loads(run(*arguments, "--json", status=status).stdout)
+
+
+def answer_of_a_process(*arguments, status=0):
+    """Nothing that this process has imported can help it, and its whole output must be JSON."""
+    program = "from lightning_unlearn.cli import main; main()"
+    command = [sys.executable, "-c", program, "yolo", *map(str, arguments), "--json"]
+    environment = {name: value for name, value in os.environ.items() if name != "YOLO_VERBOSE"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.usefixtures("ultralytics")
+def test_every_subcommand_works_as_a_process():
+    data, erased = dataset("d"), ["train2.jpg", "val1.jpg"]
+    assert answer_of_a_process("version", data)["name"] == "v1"
+    model, weights = train(YOLOProject("unlearn"), "detector", data)
+    model.export(format="torchscript")
+    train(None, "old", data, weights)
+    assert answer_of_a_process("import", "runs/old")["models"][0]["parents"] == ["detector"]
+    traced = answer_of_a_process("trace", erased[0], "--check", status=1)
+    assert {each["verdict"] for each in traced["exposures"]} == {"trained"}
+
+    result = answer_of_a_process("unlearn", *erased, "--purge")
+    never = dataset("never", without=erased)
+    _, fresh = train(None, "fresh", never)
+    assert same_tensors(result["models"]["detector"], fresh)
+    assert same_tensors(result["models"]["old"], train(None, "next", never, fresh)[1])
+    assert [Path(path).name for path in result["exports"]["detector"]] == ["best.torchscript"]
+    assert result["metrics"]["old"]["mAP50"]["before"] is not None
+    assert not weights.exists()
+    commands = {each.name or each.callback.__name__ for each in yolo.app.registered_commands}
+    assert commands == {"version", "import", "trace", "unlearn"}, "Run the new subcommand above."
 
 
 @pytest.mark.usefixtures("ultralytics")
@@ -62,3 +98,15 @@ def test_bad_input_exits_with_2():
     run("version", dataset("d"))
     assert "no version 'v9'" in answer("version", "--check", "v9", status=2)["error"]
     assert "No version holds 'typo.jpg'" in answer("unlearn", "typo.jpg", status=2)["error"]
+
+
+@pytest.mark.usefixtures("ultralytics")
+def test_a_list_of_nobody_is_nothing_to_do():
+    project = YOLOProject("unlearn")
+    project.version(dataset("d"))
+    write("list.csv", "file\r\n")
+    listed = ["--images-file", "list.csv", "--column", "file"]
+    assert "nothing to do" in run("unlearn", *listed).stdout
+    assert answer("unlearn", *listed)["status"] == "nothing_to_do"
+    assert answer("trace", *listed, "--check").keys() == answer("trace", "train2.jpg").keys()
+    assert [version.name for version in project.versions()] == ["v1"]

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_unlearn import Store, UnlearnError, UnlearnWarning, load, weights_hash
 from lightning_unlearn.federated import Federation, Round
-from lightning_unlearn.federated.averaging import Average, Dropout, checked
 from lightning_unlearn.federated.rounds import Order
+from lightning_unlearn.federated.weighted_mean import Average, Dropout, checked
 from tests.federated.federations import OWN_ROWS, federation, fitted, loaders, verdicts
 from tests.models import Net, Rows, folder_content, loader
 

@@ -21,6 +21,13 @@ MODULES = [
 ]
 WITHOUT_A_LIST = {
     "lightning_unlearn.store": ["Exposure", "Request"],
+    "lightning_unlearn.store.id_files": ["IdList", "read_id_file"],
+    "lightning_unlearn.evaluation.text": [
+        "extraction_strength",
+        "min_k",
+        "privleak",
+        "word_error_rate",
+    ],
     "lightning_unlearn.integrations.lightning_cli": ["UnlearnCLI"],
 }
 

@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from lightning_unlearn.federated import Federation
+from lightning_unlearn.integrations.yolo import Trace, YOLOProject
+from lightning_unlearn.methods import Context
+from lightning_unlearn.sisa import ShardEnsemble
+from tests.formats.first_project import Net, data
 from tests.formats.public_api import PINNED, breaks, broken, describe, promised
 
 
@@ -13,6 +18,17 @@ def test_nothing_pinned_is_broken_and_nothing_new_is_unpinned():
     assert promised(api) == json.loads(PINNED.read_text()), (
         "Run python -m tests.formats.public_api."
     )
+
+
+def test_documented_attributes_that_only_instances_have():
+    model, loader = Net(), data()
+    context = Context(model, loader, loader, loader)
+    assert context.model is model
+    assert [len(next(iter(batches))) for batches in (context.forget, context.held_out)] == [2, 2]
+    assert list(ShardEnsemble([model]).members) == [model]
+    assert Federation(model, {"a": loader}, "rounds").clients == {"a": loader}
+    assert YOLOProject("store").store.requests() == []
+    assert Trace().images == Trace().lookalikes == []
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,12 @@ def test_it_serves_a_new_request(store, name):
     assert (result.status, result.guarantee, result.request) == ("done", "exact", 2)
     assert {e.verdict for e in store.trace(["row-3", "row-20"]) if e.model == name} == {"clean"}
     given = {"trainer": trainer(name), "model": MODULES[name](), "train_dataloaders": data()}
-    assert not [c for c in verify(result.receipt, **given).checks if c.status == "failed"]
+    checked = verify(result.receipt, **given)
+    assert not [check for check in checked.checks if check.status == "failed"]
+    assert checked["inputs"].status == "passed"
+    # The stages that SISA kept have the rounding of the processor that made the fixture.
+    possible = {"passed", "inconclusive"} if name == "shards" else {"passed"}
+    assert checked["replay"].status in possible, checked
 
 
 def test_a_new_fit_plans_the_batches_that_it_recorded(store):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_unlearn import UnlearnError, weights_hash
-from lightning_unlearn.functional.tree import from_bytes, to_bytes
+from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 
 
 def test_the_hash_follows_names_dtypes_shapes_and_values_but_not_layout():

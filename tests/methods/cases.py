@@ -78,6 +78,16 @@ def fit(callback, epochs=10):
     trainer(callback, max_epochs=epochs).fit(Classifier(), training())
 
 
+def fit_with_other_rounding(seed):
+    """The same fit from a start that differs in each weight's last bit, as on another processor."""
+    L.seed_everything(0, verbose=False)
+    model, chance = Classifier(), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        weight.data = weight.data.nextafter(1e9 * torch.randn(weight.shape, generator=chance))
+    trainer(max_epochs=10).fit(model, training())
+    return model
+
+
 class Later:
     """A new Trainer and a new module on a store, as in a process that starts weeks later."""
 

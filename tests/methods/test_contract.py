@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 from lightning_unlearn import Store, verify, weights_hash
+from lightning_unlearn._lightning.result_modes import give_modes_back
+from lightning_unlearn._lightning.tasks import ModuleTask
 from lightning_unlearn.methods import Context, Suppress, resolve_method
-from lightning_unlearn.training.tasks import ModuleTask
 from tests.methods.cases import (
     CLASS_ZERO,
     DATA,
@@ -64,6 +65,8 @@ def test_a_request_a_repeat_and_a_second_request(name, later, trained):
     result = later.unlearn(CLASS_ZERO, method=method(name), train_dataloaders=data)
 
     assert draws(generator) == expected
+    assert not any(part.training for part in module.modules())
+    give_modes_back(module)
     assert [part.training for part in module.modules()] == modes
     assert all(p.requires_grad and p.grad is None for p in module.parameters())
     assert (result.status, result.guarantee, result.method) == ("done", "approximate", name)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lightning_unlearn import weights_hash
+from lightning_unlearn._lightning.tasks import ModuleTask
 from lightning_unlearn.functional import orthograd_direction
 from lightning_unlearn.methods import OrthoGrad, resolve_method
-from lightning_unlearn.training.tasks import ModuleTask
 from tests.methods.cases import CLASS_ZERO, DATA, NAMES, Later, held_out, kept, rows
 from tests.models import trainer
 

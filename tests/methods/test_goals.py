@@ -2,7 +2,9 @@
 
 import csv
 import math
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_unlearn import Store, weights_hash
+from lightning_unlearn._lightning.tasks import ModuleTask
 from lightning_unlearn.methods import (
     SSD,
     Context,
@@ -21,10 +24,9 @@ from lightning_unlearn.methods import (
     Suppress,
     resolve_method,
 )
-from lightning_unlearn.methods.driver.goals import Standing
-from lightning_unlearn.methods.driver.monitor import Check
-from lightning_unlearn.methods.driver.search import Descent
-from lightning_unlearn.training.tasks import ModuleTask
+from lightning_unlearn.methods._approximate.goals import Standing
+from lightning_unlearn.methods._approximate.monitor import Assessment
+from lightning_unlearn.methods._approximate.search import Descent
 from tests.methods.cases import (
     CLASS_ZERO,
     FORGET,
@@ -32,6 +34,7 @@ from tests.methods.cases import (
     TRAINED,
     Later,
     accuracy,
+    fit_with_other_rounding,
     held_out,
     kept,
     losses,
@@ -65,6 +68,41 @@ def test_a_few_samples_get_the_losses_of_unseen_ones(name, forget, trained):
     assert after.max() < unseen.max()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_reaching_the_losses_of_unseen_ones_does_not_hang_on_rounding(seed):
+    model = fit_with_other_rounding(seed)
+    for name, forget in product(["orthograd", "neggrad_plus"], [[1, 2, 3], range(20)]):
+        test_a_few_samples_get_the_losses_of_unseen_ones(name, forget, deepcopy(model))
+
+
+@pytest.mark.parametrize(
+    ("forget", "settings", "is_weighted"),
+    [
+        (range(20), {}, True),
+        (range(20), {"optimizer": "sgd"}, False),
+        (range(20), {"goal": "suppress"}, False),
+        (FORGET, {}, False),
+    ],
+    ids=["losses", "sgd", "suppress", "accuracy"],
+)
+def test_neggrad_plus_weights_a_small_forget_loss_only_to_match_losses(
+    forget, settings, is_weighted, trained
+):
+    seen = []
+
+    class Watched(NegGradPlus):
+        def loss(self, context, forget, retain):
+            value = super().loss(context, forget, retain)
+            seen.append((-value.item(), context.loss(forget).item()))
+            return value
+
+    unseen = losses(trained, UNSEEN).mean().item()
+    Watched(beta=0, max_steps=1, **settings).run(context(trained, forget))
+    [(pushed, plain)] = seen
+    assert plain < unseen / 5
+    assert pushed == pytest.approx(unseen if is_weighted else plain, rel=1e-4)
+
+
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_the_step_size_fits_any_scale_of_loss(scale, trained):
     class Scaled(ModuleTask):
@@ -78,7 +116,7 @@ def test_the_step_size_fits_any_scale_of_loss(scale, trained):
 def test_steps_do_not_grow_for_the_last_losses_and_shrink_when_those_swing(trained):
     def next_size(size, left, then, *, has_classes=False):
         def at(distance):
-            return Check(Standing(distance), {})
+            return Assessment(Standing(distance), {})
 
         monitor = SimpleNamespace(goal=Suppress(), first=at(1.0), has_classes=has_classes)
         descent = Descent(context(trained), monitor, None, uses_retain=False)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_unlearn import UnlearnError, weights_hash
+from lightning_unlearn._lightning.snapshot import MODES_BEFORE
 from lightning_unlearn.methods import (
     SCRUB,
     SSD,
@@ -97,7 +98,7 @@ def test_the_result_says_which_path_ran(later, trained):
 @pytest.mark.parametrize("method", [OrthoGrad, SCRUB])
 def test_adapters_are_merged_and_gone(method, later, trained):
     pytest.importorskip("peft")
-    attributes = set(vars(later.module))
+    attributes = {*vars(later.module), MODES_BEFORE}
     chosen = method(goal="suppress", lora_rank=2, lora_targets=["net.0"])
     result = later.unlearn(CLASS_ZERO, method=chosen)
     model = result.model

@@ -17,8 +17,8 @@ from lightning_unlearn import (
     verify,
     weights_hash,
 )
+from lightning_unlearn._lightning.tasks import ModuleTask
 from lightning_unlearn.methods import GradientAscent, NegGradPlus, OrthoGrad
-from lightning_unlearn.training.tasks import ModuleTask
 from tests.methods.cases import (
     DATA,
     FORGET,

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from lightning_unlearn import UnlearnError, UnlearnWarning, methods
 from lightning_unlearn.integrations.huggingface import CausalLMTask
 from lightning_unlearn.methods import Context, GradientAscent, LossMethod, NegGradPlus, OrthoGrad
+from lightning_unlearn.methods._approximate.monitor import Monitor
 from lightning_unlearn.mpu import MPUClient, MPUServer, client
 from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
@@ -135,7 +136,7 @@ def test_calibration_and_rollbacks_are_repeated_on_every_copy(monkeypatch):
     def harm_once(self, now):
         return "harm" if next(harmful, False) else None
 
-    monkeypatch.setattr(methods.driver.monitor.Monitor, "_harm", harm_once)
+    monkeypatch.setattr(Monitor, "_harm", harm_once)
     method = Erratic(goal=lambda _, metrics: metrics["step"] >= 8, optimizer="sgd")
     combined, alone = through_mpu(method, noise=0, copies=3)
     legs = schedules[0].legs

@@ -28,7 +28,11 @@ class Witness(Net):
 
 
 def witnessed():
-    first, second = (json.loads(Path(f"seen-{rank}.json").read_text()) for rank in range(2))
+    files = [Path(f"seen-{rank}.json") for rank in range(2)]
+    first, second = (json.loads(file.read_text()) for file in files)
+    # A request would leave a file that exists as it is.
+    for file in files:
+        file.unlink()
     return [one + other for one, other in zip(first, second, strict=True)]
 
 
@@ -39,6 +43,7 @@ def tracked(*callbacks, ids="ids", **flags):
 def untracked_hash(data):
     model = seeded(Witness)
     trainer(**FORKED).fit(model, data)
+    witnessed()
     return weights_hash(model)
 
 

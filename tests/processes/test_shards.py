@@ -97,7 +97,7 @@ def test_a_failure_on_the_second_rank_leaves_the_request_pending():
     gone = [first[0], second[0]]
     broken = Rows(augment=True, forbidden=[i for i in second if i not in spot_checked(store)][-1:])
     with pytest.raises(UnlearnError, match=r"Rank 1 failed with AssertionError\('row \d+ was read"):
-        trainer.unlearn(gone, train_dataloaders=loader(broken))
+        trainer.unlearn(gone, train_dataloaders=loader(broken), check=False)
     assert (store.requests()[0].status, store.models()[0].weights) == ("pending", before)
     assert trainer.unlearn(gone).weights_after == fresh_hash(gone)
 

@@ -1,4 +1,4 @@
-"""The report in a real Chromium, served on loopback."""
+"""The pages in a real Chromium, served on loopback."""
 
 import html
 import json
@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_unlearn import verify
-from lightning_unlearn.report import write_report
+from lightning_unlearn import Store, verify
+from lightning_unlearn.report import write_overview, write_report
 from tests.report.pages import measured_on, request
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
@@ -30,11 +30,10 @@ INSPECTOR = """<body onload="
       scripts: page.scripts.length,
       drawn: [...page.images].map(image => image.naturalWidth > 0),
       overflow: root.scrollWidth - root.clientWidth,
-      fold: page.getElementById('guarantee').getBoundingClientRect().bottom,
-      colour: getComputedStyle(page.querySelector('#verdict h2')).color,
+      fold: page.querySelector('.card').getBoundingClientRect().bottom,
+      colour: getComputedStyle(page.querySelector('#verdict h2') || page.querySelector('h2')).color,
     };
-  }))">
-<iframe src="report.html" width="1100"></iframe><iframe src="report.html" width="380"></iframe>"""
+  }))">"""
 
 
 @pytest.fixture
@@ -63,6 +62,22 @@ def chromium(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
+def inspected(address, *pages):
+    """Each page on a wide screen, and then on a narrow one."""
+    frames = [
+        f'<iframe src="{p}" width="{width}"></iframe>' for p in pages for width in (1100, 380)
+    ]
+    Path("inspector.html").write_text(INSPECTOR + "".join(frames))
+    dom = chromium("--dump-dom", f"{address}/inspector.html")
+    return json.loads(html.unescape(re.search(r">(\[\{.*\}\])</body>", dom, re.S)[1]))
+
+
+def printed_pages(address, page):
+    chromium("--print-to-pdf=printed.pdf", f"{address}/{page}")
+    return len(re.findall(rb"/Type\s*/Page\b", Path("printed.pdf").read_bytes()))
+
+
+@pytest.mark.slow
 def test_it_draws_prints_loads_nothing_and_keeps_text_as_text(server):
     address, asked = server
     result = request(name=MARKUP, child="模型 " + "x" * 200, file="a & b's.ckpt")
@@ -71,19 +86,41 @@ def test_it_draws_prints_loads_nothing_and_keeps_text_as_text(server):
     measured["charts"]["roc"]["mia"] = measured["charts"]["roc"][MARKUP]
     measured["notes"].append(MARKUP)
     write_report("report.html", measured, result=result, verification=verify(result))
-    Path("inspector.html").write_text(INSPECTOR)
-
-    dom = chromium("--dump-dom", f"{address}/inspector.html")
-    frames = json.loads(html.unescape(re.search(r">(\[\{.*\}\])</body>", dom, re.S)[1]))
+    frames = inspected(address, "report.html")
     for frame in frames:
         assert frame["title"] == "Erasure report, request 1" and frame["scripts"] == 0
         assert frame["text"].count(MARKUP) >= 3
         assert "模型" in frame["text"] and "a & b's.ckpt" in frame["text"]
+        assert frame["text"].index("Not yet") < frame["text"].index("Indistinguishable")
         assert frame["drawn"] == [True] * 4
         assert frame["overflow"] == 0
         assert frame["colour"] == "rgb(11, 107, 74)"
     assert frames[0]["fold"] < 400
 
-    chromium("--print-to-pdf=report.pdf", f"{address}/report.html")
-    assert 3 <= len(re.findall(rb"/Type\s*/Page\b", Path("report.pdf").read_bytes())) <= 8
+    assert 3 <= printed_pages(address, "report.html") <= 8
     assert set(asked) - {"/favicon.ico"} == {"/inspector.html", "/report.html"}
+
+
+@pytest.mark.slow
+def test_the_overview_and_a_certificate_keep_tickets_as_text(server):
+    address, asked = server
+    request(child="模型 " + "x" * 40)
+    store = Store("unlearn")
+    late = store.record(["row-1"], received="2024-01-31", ticket=MARKUP)
+    store.extend(late, days=1, reason=MARKUP)
+    write_overview("all.html", store)
+    store.certificate(late, "certificate.html", id="row-1")
+
+    frames = inspected(address, "all.html", "certificate.html")
+    for frame in frames:
+        assert MARKUP in frame["text"] and "1 March 2024" in frame["text"]
+        assert (frame["scripts"], frame["drawn"], frame["overflow"]) == (0, [], 0)
+    assert [frame["title"] for frame in frames[::2]] == [
+        "Erasure requests",
+        "Certificate, request 2",
+    ]
+    assert "overdue" in frames[0]["text"] and "↳ 模型" in frames[0]["text"]
+    assert "Not yet" in frames[2]["text"] and frames[2]["colour"] == "rgb(176, 42, 30)"
+    assert max(frame["fold"] for frame in frames[::2]) < 450
+    assert printed_pages(address, "certificate.html") == 1
+    assert set(asked) <= {"/favicon.ico", "/inspector.html", "/all.html", "/certificate.html"}

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import matplotlib as mpl
 import pytest
+from torch.utils.data import Subset
 
-from lightning_unlearn import Store, UnlearnError, evaluate, verify
-from lightning_unlearn.report import write_report
+from lightning_unlearn import LineageCallback, Store, UnlearnError, evaluate, verify
+from lightning_unlearn.report import write_overview, write_report
 from lightning_unlearn.report.files import read_evaluation
 from tests.evaluation.cases import Lookup, numbered
 from tests.evaluation.test_tasks import X
-from tests.report.pages import Page, evaluation, later_request, measured_on, request
+from tests.models import Net, Rows, loader, seeded, trainer
+from tests.report.pages import IDS, Page, evaluation, fitted, later_request, measured_on, request
 
 
 def test_the_whole_report():
@@ -26,7 +28,7 @@ def test_the_whole_report():
         assert mpl.rcParams["text.usetex"]
     page = Page(path)
     assert " ".join(page.sections) == (
-        "verdict guarantee open work comparison losses roc groups relearning "
+        "answer open verdict guarantee work comparison losses roc groups relearning "
         "lineage leftovers checks basis measurements"
     )
     assert "Indistinguishable from retraining" in page["verdict"]
@@ -43,6 +45,38 @@ def test_the_whole_report():
         value for _, found in page.tags for key, value in found.items() if key in ("src", "href")
     ]
     assert len(links) > 4 and all(link.startswith(("data:", "#")) for link in links)
+
+
+def test_it_opens_with_the_answer_for_every_model():
+    first = request()
+    page = Page(write_report("r.html", result=first))
+    assert page.sections[0] == "answer" and "Not yet" in page["answer"]
+    assert "base out" in page["answer"] and "tuned still in it" in page["answer"]
+    tuned = trainer(LineageCallback(name="tuned", ids=IDS), max_epochs=1)
+    data = loader(Subset(Rows(range(8)), range(4, 8)))
+    last = tuned.unlearn("ann-0017", model=Net(schedule=False), train_dataloaders=data)
+    page = Page(write_report("r.html", result=last, verification=verify(last)))
+    assert "Yes The data has been erased" in page["answer"]
+    assert all(f"{name} out" in page["answer"] for name in ("base", "tuned"))
+    assert all(f"{name} retrain (exact" in page["work"] for name in ("base", "tuned"))
+
+
+def test_a_name_that_was_never_seen_is_not_answered_with_yes():
+    request()
+    store = Store("unlearn")
+    page = Page(write_report("r.html", store=store, request=store.record(["ann-17"])))
+    assert "No record under this spelling" in page["answer"] and "Yes" not in page["answer"]
+
+
+def test_the_overview_shows_ancestry_through_a_deleted_model():
+    request()
+    fitted("apart", seeded(schedule=False, seed=1), range(1, 8))
+    store = Store("unlearn")
+    store.retire("base")
+    store.retire("apart")
+    models = Page(write_overview("all.html", store))["models"]
+    assert "base@1 deleted" in models and "↳ tuned in use base@1" in models
+    assert "apart" not in models and "Not shown: 1 deleted model" in models
 
 
 def test_an_evaluation_alone_claims_no_guarantee_and_names_what_is_missing():

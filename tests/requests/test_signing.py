@@ -14,14 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_unlearn import UnlearnError
-from lightning_unlearn.requests.keys import (
+from lightning_unlearn.store.keys import (
     KEY_VARIABLE,
     PASSPHRASE_VARIABLE,
     read_public_key,
     signer_of,
     signing_key,
 )
-from lightning_unlearn.requests.signing import is_signed, parse, seal
+from lightning_unlearn.store.signatures import is_signed, parse, seal
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
 PLAIN = serialization.NoEncryption()

@@ -13,13 +13,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import (
     EarlyStopping,
-    EMAWeightAveraging,
     StochasticWeightAveraging,
 )
 from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import Store, UnlearnError, UnlearnWarning, load, weights_hash
-from tests.models import Net, Rows, Steps, loader, seeded
+from tests.models import Net, Rows, Steps, averaging, loader, seeded
 from tests.sisa.fresh import fresh_hash, ids_in, sharded
 
 FIRST, SECOND = [3, 17, 40, 41], [0, 8, 9, 33, 59]
@@ -80,7 +79,7 @@ class Old(Steps, pl.LightningModule):
 
 
 SET_UPS = {
-    "averaging": (Net, lambda: [EMAWeightAveraging(decay=0.8)], {"gradient_clip_val": 0.1}),
+    "averaging": (Net, lambda: [averaging(0.8)], {"gradient_clip_val": 0.1}),
     "swa": (
         lambda: Net(schedule=False),
         lambda: [StochasticWeightAveraging(0.01, swa_epoch_start=2)],

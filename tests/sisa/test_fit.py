@@ -16,9 +16,9 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_unlearn import Store, UnlearnError, load, weights_hash
+from lightning_unlearn._lightning.trainer_flags import flags_of
 from lightning_unlearn.sisa import ShardEnsemble
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
-from lightning_unlearn.training.settings import flags_of
 from tests.models import Net, Rows, loader, recorded_batches, seeded
 from tests.sisa.fresh import fresh_hash, ids_in, sharded
 

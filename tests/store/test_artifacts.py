@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from lightning_unlearn import LineageCallback, Store
+from lightning_unlearn.store.files import file_digest
 from lightning_unlearn.store.ids import hex_tokens
 from tests.models import loader, seeded, trainer
 from tests.store.building import erase, record_fit
@@ -104,3 +105,25 @@ def test_a_trainers_urls_are_listed_as_given_and_file_urls_as_paths():
     for url in ("memory://runs/last.ckpt", f"file://{local}"):
         tracked.save_checkpoint(url)
     assert tracked.unlearn(1, dry_run=True).leftovers == [local, "memory://runs/last.ckpt"]
+
+
+def test_a_file_that_the_first_release_recorded_by_its_name_alone_is_only_listed(store):
+    model, folder = store.lineage.require("model"), store.path.parent
+    saves = ["model.safetensors", "model-00001-of-00002.safetensors", "adapter_model.bin", "a.ckpt"]
+    strays = ["model_of_a_colleague.safetensors", "model.bin", "pytorch_model.old.bin"]
+    for name in (*saves, *strays):
+        path = folder / name
+        path.write_text(name)
+        location = {"path": str(path), "digest": file_digest(path), "size": len(name)}
+        store.journal.append(
+            "artifact.added",
+            id=len(store.records.artifacts) + 1,
+            model=model.id,
+            run=None,
+            location=store.journal.put_private(location),
+        )
+    shutil.copy(folder / "model.bin", folder / "copy.bin")
+    saved(store, "model.fp16.safetensors", "saved by this version")
+    purged, listed = ({path.name for path in paths} for paths in purge(store))
+    assert (purged, listed) == ({*saves, "model.fp16.safetensors"}, {*strays, "copy.bin"})
+    assert all((folder / name).exists() for name in listed)

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_unlearn import Store, UnlearnError
+from lightning_unlearn._data.catalogue import Catalogue
+from lightning_unlearn._data.rows import Rows
 from lightning_unlearn.sisa.plan import Sharding, place
 from lightning_unlearn.store import memo, numbers, registry, token_search
 from lightning_unlearn.store.columns import Ids, Subjects
 from lightning_unlearn.store.ids import TOKEN, canonical_id, canonical_ids, hex_tokens
-from lightning_unlearn.training.census import Catalogue
-from lightning_unlearn.training.rows import Rows
 from tests.store.building import erase, record_fit
 
 few = settings(max_examples=30)

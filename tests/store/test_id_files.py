@@ -176,6 +176,94 @@ def test_what_cannot_be_read_is_refused_by_name(content, column, message):
         read_id_file(saved(content), column)
 
 
+@pytest.mark.parametrize(
+    ("content", "column", "line"),
+    [
+        ("ticket,id\n100,p0\n# 101,p1\n", "id", 3),
+        ("ticket;id\n# urgent, by phone;p0\n101;p1\n", 2, 2),
+        ("id,name\np0,Ann\n# p 1,Bo\n", "id", 3),
+        ("100\n# 101\n102\n", None, 2),
+        ("a@x.org\n# b@x.org\n", None, 2),
+        ("ann\n# bo\n", None, 2),
+    ],
+)
+def test_a_comment_that_may_be_a_request_is_refused(content, column, line):
+    with pytest.raises(UnlearnError, match=f"line {line} may be a comment or a request"):
+        read_id_file(saved(content), column, known=store_of("bo"))
+
+
+def test_a_comment_that_cannot_be_a_request_is_skipped():
+    assert read_id_file(saved("n,id\n# 2 more to come\n#7,p0\n"), "id").values == ["p0"]
+    assert read_id_file(saved("id\n# 2026-03-01\n1\n# by Ann, in March\n2\n")).values == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ["", "Total", 8],
+        ["", "GRAND TOTAL:", 8],
+        ["", "Summe", 8],
+        ["", "North Total", 8],
+        ["", "Total (2 customers)", ""],
+        ["", "(2 rows)", ""],
+        ["Total", 2, 8],
+        ["Count", 2, ""],
+    ],
+)
+@pytest.mark.parametrize("more", [[], [["Cy", 1302, 1]]], ids=["last", "between"])
+def test_a_total_is_never_an_id(row, more):
+    rows = [["name", "id", "orders"], ["Ann", 1041, 3], ["Bo", 1187, 5], row, *more]
+    text = "".join(",".join(map(str, cells)) + "\n" for cells in rows)
+    for path in (saved(text), workbook(*rows)):
+        with pytest.raises(UnlearnError, match=r"(line|row) 4 looks like a total"):
+            read_id_file(path, "id")
+
+
+def test_an_id_that_looks_like_a_total_or_a_footer_can_be_given():
+    assert read_id_file(saved("ann\nsum\n"), known=store_of("sum")).values == ["ann", "sum"]
+    assert read_id_file(saved('["Total", "# 1", "---"]')).values == ["Total", "# 1", "---"]
+    for last in ("totally", "my photo 2.jpg", "Ann B Roe <ann@x.org>"):
+        assert read_id_file(saved(f"1\n2\n{last}\n")).values == ["1", "2", last]
+
+
+@pytest.mark.parametrize("footer", ["Exported by Ann on Monday\nPage 1 of 1", "Source: CRM"])
+def test_a_footer_is_never_an_id(footer):
+    with pytest.raises(UnlearnError, match="line 5 looks like a footer"):
+        read_id_file(saved(f"id\n1\n2\n\n{footer}\n"))
+
+
+def test_a_ruled_line_is_never_an_id():
+    listed = read_id_file(saved(" id \n----\n  1\n  2\n"))
+    assert listed.values == ["1", "2"]
+    assert "line 2 was read as a ruled line" in listed.notes[1]
+
+
+@pytest.mark.parametrize(
+    "content", ["id,received\n", "Week 12\n\nid\n,\n", "id\n# none so far\n", "[]", '{"id": []}']
+)
+def test_a_list_that_plainly_names_nobody_may_be_allowed(content):
+    listed = read_id_file(saved(content), "id", allow_empty=True)
+    assert (listed.values, listed.notes[0]) == ([], "ids.csv: it lists no ids.")
+
+
+@pytest.mark.parametrize("content", ["", " \n", "key,received\n", "Ann,p1\nname,id\n", "id\n"])
+def test_a_list_that_may_have_lost_its_ids_is_not_taken_for_an_empty_one(content):
+    with pytest.raises(UnlearnError, match=r"no ids|no column|only the header|also in the store"):
+        read_id_file(saved(content), "id", known=store_of("id"), allow_empty=True)
+
+
+def test_a_legacy_encoding_may_spell_the_column_and_pad_the_id():
+    assert read_id_file(saved("n;Schlüssel\na;7\xa0\n".encode("cp1252")), "Schlüssel").values == [
+        "7"
+    ]
+
+
+def test_a_legacy_row_appended_to_a_utf8_export():
+    content = "id,name\n7,Zoë\n".encode("utf-8-sig") + "8,Müller\n".encode("cp1252")
+    assert read_id_file(saved(content), "id").values == ["7", "8"]
+    assert read_id_file(saved("id,n\r\n7,Zoë\r\n\x1a".encode("cp1252")), "id").values == ["7"]
+
+
 def test_a_missing_file():
     with pytest.raises(UnlearnError, match=r"'gone\.csv': No such file"):
         read_id_file("gone.csv")
@@ -222,6 +310,14 @@ class TestWorkbooks:
     def test_a_cell_that_the_spreadsheet_spoiled(self, value, message):
         with pytest.raises(UnlearnError, match=f"row 3 .*{message}"):
             read_id_file(workbook(["id"], [1], [value]))
+
+    def test_a_total_without_a_label(self):
+        path = workbook(["id"], [1], [5], ["=COUNT(A2:A3)"])
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile("w.xlsx", "w") as new:
+            for name in old.namelist():
+                new.writestr(name, re.sub(b"<v ?/>|<v></v>", b"<v>2</v>", old.read(name)))
+        with pytest.raises(UnlearnError, match=r"row 4 .* the total =COUNT"):
+            read_id_file("w.xlsx")
 
     def test_several_sheets(self):
         path = workbook(["Read me first"], March=[["id"], [1]], April=[["key"], [2]], Empty=[])

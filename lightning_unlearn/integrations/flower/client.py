@@ -1,15 +1,17 @@
 """The client's side: a whole app for a LightningModule, and two additions to an app of your own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from lightning.pytorch import LightningModule
 
+from lightning_unlearn._runtime.randomness import isolated, seed_globals
+from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.federated.local import LocalTraining, checked_loader
 from lightning_unlearn.federated.rounds import Ascent, Update
-from lightning_unlearn.functional.weights import State
 from lightning_unlearn.integrations.flower.messages import (
     ASCEND,
     EPOCHS,
@@ -22,18 +24,18 @@ from lightning_unlearn.integrations.flower.messages import (
     to_state,
 )
 from lightning_unlearn.store.ids import canonical_id
-from lightning_unlearn.training.randomness import isolated, seed_globals
 
-FromContext = Callable[[Context], Any]
+LoaderFactory = Callable[[Context], Iterable[Any]]
+NameFactory = Callable[[Context], object]
 _NAME_KEYS = ("client-name", "partition-id")
 
 
 def client_app(
-    model: FromContext,
-    train_loader: FromContext,
-    val_loader: FromContext | None = None,
+    model: Callable[[Context], LightningModule],
+    train_loader: LoaderFactory,
+    val_loader: LoaderFactory | None = None,
     *,
-    name: FromContext | None = None,
+    name: NameFactory | None = None,
     trainer_options: Mapping[str, Any] | None = None,
 ) -> ClientApp:
     """A ClientApp that trains as the clients of a ``Federation`` do, bit for bit.
@@ -45,6 +47,12 @@ def client_app(
         val_loader: With it, the app answers Flower's evaluation with ``validation_step``.
         name: As for ``name_clients``.
         trainer_options: Arguments for the Trainer.
+
+    Returns:
+        The app, to be named as the ``clientapp`` of a Flower project.
+
+    Raises:
+        UnlearnError: If a module or a loader is given in place of a function that builds it.
     """
     given = {"model": model, "train_loader": train_loader, "val_loader": val_loader}
     for argument, value in given.items():
@@ -57,9 +65,9 @@ def client_app(
     _answer_to_name(app, name, ascends=True, evaluates=val_loader is not None)
 
     def opened(
-        message: Message, context: Context, loader: FromContext
-    ) -> tuple[LocalTraining, Any, State]:
-        def build() -> Any:
+        message: Message, context: Context, loader: LoaderFactory
+    ) -> tuple[LocalTraining, Iterable[Any], State]:
+        def build() -> LightningModule:
             module = model(context)
             module.configure_model()
             return module if module.training else module.train()
@@ -91,12 +99,16 @@ def client_app(
     return app
 
 
-def name_clients(app: ClientApp, name: FromContext | None = None) -> ClientApp:
-    """Let an app of your own tell the server who it is. Returns that app.
+def name_clients(app: ClientApp, name: NameFactory | None = None) -> ClientApp:
+    """Let an app of your own tell the server who it is.
 
     Args:
+        app: Your ClientApp. It gains one query function.
         name: Gives the client's name from the node's ``Context``. By default it is the node
             config's ``client-name``, or else its ``partition-id``.
+
+    Returns:
+        The same app.
     """
     _answer_to_name(app, name, ascends=False, evaluates=True)
     return app
@@ -105,7 +117,18 @@ def name_clients(app: ClientApp, name: FromContext | None = None) -> ClientApp:
 def seed_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:
-    """A Flower mod that seeds torch, NumPy and ``random``, so that a round can be repeated."""
+    """A Flower mod that seeds torch, NumPy and ``random``, so that a round can be repeated.
+
+    Use it as ``ClientApp(mods=[seed_mod])``; Flower passes the arguments.
+
+    Args:
+        message: The server's message, whose config has this client's seed for the round.
+        context: The node's context.
+        call_next: The rest of the app.
+
+    Returns:
+        The app's reply. The random state is then as it was before.
+    """
     configs: list[Any] = list(message.content.config_records.values())
     with isolated():
         for config in configs:
@@ -114,14 +137,14 @@ def seed_mod(
         return call_next(message, context)
 
 
-def _answer_to_name(app: ClientApp, name: FromContext | None, **abilities: bool) -> None:
+def _answer_to_name(app: ClientApp, name: NameFactory | None, **abilities: bool) -> None:
     @app.query(IDENTIFY)
     def identify(message: Message, context: Context) -> Message:
         identity = ConfigRecord({"format": FORMAT, "name": _name_of(context, name), **abilities})
         return Message(RecordDict({"identity": identity}), reply_to=message)
 
 
-def _name_of(context: Context, name: FromContext | None) -> str:
+def _name_of(context: Context, name: NameFactory | None) -> str:
     if name is not None:
         return canonical_id(name(context), "name")
     for key in _NAME_KEYS:

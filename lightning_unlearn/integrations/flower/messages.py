@@ -7,8 +7,8 @@ import torch
 from flwr.app import ArrayRecord
 from torch import Tensor
 
+from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.weights import State
 
 T = TypeVar("T")
 

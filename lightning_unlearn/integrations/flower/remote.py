@@ -8,10 +8,10 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
+from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.federated.averaging import WRONG_SHAPES, Dropout
 from lightning_unlearn.federated.rounds import Ascent, Order, Update
-from lightning_unlearn.functional.weights import State
+from lightning_unlearn.federated.weighted_mean import WRONG_SHAPES, Dropout
 from lightning_unlearn.integrations.flower.messages import (
     ASCEND,
     EPOCHS,

@@ -12,6 +12,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from lightning_unlearn.errors import UnlearnError, some, warn
+from lightning_unlearn.integrations.flower.internals import lacks_query
 from lightning_unlearn.integrations.flower.messages import FORMAT, IDENTIFY, only
 from lightning_unlearn.store.ids import canonical_id
 
@@ -20,7 +21,6 @@ NAMELESS = (
     "comes back under a new id, and is then neither recognised nor refused. Give them names with "
     "name_clients(app)."
 )
-_NO_HANDLER = f"No query function registered with name '{IDENTIFY}'"
 _POLL_SECONDS = 0.25
 
 
@@ -90,11 +90,11 @@ class Roster:
             time.sleep(_POLL_SECONDS)
 
     def _read(self, node: int, reply: Message) -> Node:
-        if reply.has_error():
-            if _NO_HANDLER not in (reply.error.reason or ""):
-                raise UnlearnError(reply.error.reason)
+        if lacks_query(reply, IDENTIFY):
             self._say(NAMELESS)
             return Node(node, str(node), is_named=False)
+        if reply.has_error():
+            raise UnlearnError(reply.error.reason)
         identity = only(reply.content.config_records, "ConfigRecord")
         if identity.get("format") != FORMAT:
             raise UnlearnError(

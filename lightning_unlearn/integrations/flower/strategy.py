@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from logging import INFO
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.common import log
@@ -13,29 +13,29 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from torch import nn
 
-from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.arguments import positive, whole
-from lightning_unlearn.federated.erasing import erase, retrained_state
-from lightning_unlearn.federated.fitting import Fit
-from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.methods import FederatedMethod
-from lightning_unlearn.federated.rounds import Order, Round, derived_seed
-from lightning_unlearn.federated.work import Site
-from lightning_unlearn.integrations.flower.messages import to_arrays, to_state
-from lightning_unlearn.integrations.flower.remote import GridClients
-from lightning_unlearn.integrations.flower.roster import NAMELESS
-from lightning_unlearn.methods import Retrain
-from lightning_unlearn.requests import UnlearnResult
-from lightning_unlearn.store import Model, Store
-from lightning_unlearn.store.store import store_path
-from lightning_unlearn.training.copies import copy_of
-from lightning_unlearn.training.findings import Findings
-from lightning_unlearn.training.stored_weights import (
+from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._lightning.module_copies import copy_of
+from lightning_unlearn._weights.stored import (
     Start,
     check_architecture,
     published_state,
     put_weights,
 )
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.federated.fit import Fit
+from lightning_unlearn.federated.history import History
+from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.request import erase, retrained_state
+from lightning_unlearn.federated.rounds import Order, Round, derived_seed
+from lightning_unlearn.federated.site import RemovalMethod, Site
+from lightning_unlearn.integrations.flower.messages import to_arrays, to_state
+from lightning_unlearn.integrations.flower.remote import GridClients
+from lightning_unlearn.integrations.flower.roster import NAMELESS
+from lightning_unlearn.methods import Retrain
+from lightning_unlearn.requests import Erasure, Unknown, UnlearnResult
+from lightning_unlearn.requests.findings import Findings
+from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store.store import store_path
 
 _OWN_HOOKS = ("configure_train", "aggregate_train", "configure_evaluate")
 _UNSEEN_SETTINGS = (
@@ -58,9 +58,13 @@ class UnlearningFedAvg(FedAvg):
             ``"unlearn-epochs"``.
         seed: With the round and the client's name, it decides who is chosen and each client's seed.
         connect_timeout: Seconds to wait for a node's name, and for clients that a request needs.
-        options: Those of ``FedAvg``. The fractions are each client's chance to be chosen, and
+        **options: Those of ``FedAvg``. The fractions are each client's chance to be chosen, and
             ``min_train_nodes`` only adds to the wait for nodes: filling a round up would make one
             client's part depend on another's.
+
+    Raises:
+        UnlearnError: If a setting is out of range, or a subclass overrides a hook that recorded
+            rounds do not call.
     """
 
     def __init__(
@@ -81,12 +85,12 @@ class UnlearningFedAvg(FedAvg):
                 "call. For a config that changes, give start a function as train_config."
             )
         self.name, self._path = name, store_path(store)
-        self._patience = positive("connect_timeout", connect_timeout)
+        self._patience = positive_number("connect_timeout", connect_timeout)
         self._order = partial(
             Order,
-            seed=whole("seed", seed, least=0),
-            epochs=whole("local_epochs", local_epochs, least=1),
-            participation=positive("fraction_train", self.fraction_train, most=1),
+            seed=whole_number("seed", seed, least=0),
+            epochs=whole_number("local_epochs", local_epochs, least=1),
+            participation=positive_number("fraction_train", self.fraction_train, most=1),
         )
 
     def start(
@@ -99,10 +103,26 @@ class UnlearningFedAvg(FedAvg):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """Train, as ``FedAvg.start`` does. ``train_config`` may be a function of the round.
+        """Train, as ``FedAvg.start`` does, and record each round.
 
         It goes on from the store's model if ``initial_arrays`` are ``arrays()``, or if the last
         call was interrupted. Otherwise they start a new fit.
+
+        Args:
+            grid: The Grid that the ServerApp's main function is given.
+            initial_arrays: The weights to start from.
+            num_rounds: How many rounds to add.
+            timeout: Seconds to wait for the replies of one round.
+            train_config: Sent with each train message. It may be a function of the round's number.
+            evaluate_config: Sent with each evaluate message.
+            evaluate_fn: Scores the weights on the server, before the first round and after each.
+
+        Returns:
+            Flower's result: the final weights, and the metrics of this call's rounds.
+
+        Raises:
+            UnlearnError: If too few clients connect, none gives a usable update, or the weights
+                still hold an erased client. The rounds that were stored until then stay.
         """
         history, result = History(Store(self._path, create=True)), Result()
         fit = Fit(history, self.name, to_state(initial_arrays), num_rounds)
@@ -133,12 +153,12 @@ class UnlearningFedAvg(FedAvg):
     def unlearn(
         self,
         grid: Grid,
-        clients: Any,
+        clients: object,
         method: str | Retrain | FederatedMethod | None = None,
         *,
         model: nn.Module | None = None,
         timeout: float = 3600,
-        unknown: Literal["raise", "record"] = "raise",
+        unknown: Unknown = "raise",
         dry_run: bool = False,
         purge: bool = False,
         waive: Collection[str] = (),
@@ -147,15 +167,33 @@ class UnlearningFedAvg(FedAvg):
         """Remove clients, as ``Federation.unlearn`` does. Each round has its recorded config.
 
         Args:
-            model: The module, whose initialisers FedMemPrune needs. It is given the new weights
-                and is the result's ``model``; without it, that is an ``ArrayRecord``.
+            grid: The Grid that the ServerApp's main function is given.
+            clients: The names of those that leave; one bare name will do.
+            method: By default ``"retrain"``, which is exact. ``"fedmemprune"``, ``"finetune"`` and
+                ``"projected_ascent"``, or instances of their classes, are approximate.
+            model: The module, whose initialisers FedMemPrune needs. It is given the new weights.
+            timeout: Seconds to wait for the replies of one round.
+            unknown: ``"record"`` goes on past names that the store never saw, and bars them.
+            dry_run: Show the cost, and change nothing.
+            purge: Delete the user's own tainted files that the store knows of.
+            waive: Checks to overrule, such as ``"rows"`` for clients that are offline.
+            on_round: Called with each ``Round`` and its weights.
+
+        Returns:
+            What was done, at what cost, and the receipt's path. Unless it is a dry run, its
+            ``model`` is the given module, or else an ``ArrayRecord`` of the new weights.
+
+        Raises:
+            UnlearnError: If a name or the method is unknown, no client would remain, or a check
+                fails; then nothing is changed. If a round or a write fails, the request stays
+                pending and the same call finishes it.
         """
         history, remote = History(Store(self._path)), self._clients(grid, timeout)
         record = history.require(self.name)
         if model is not None:
             check_architecture(model, Start.of(history.store, record).state, record.label)
 
-        def check(_: Model, chosen: Any, findings: Findings) -> None:
+        def check(_: Model, chosen: RemovalMethod, findings: Findings) -> None:
             nodes = remote.roster.nodes.values()
             if isinstance(chosen, Retrain):
                 findings.note(_UNSEEN_SETTINGS)
@@ -173,9 +211,8 @@ class UnlearningFedAvg(FedAvg):
             check=check,
             on_round=on_round and (lambda each, state: on_round(each, to_arrays(state))),
         )
-        result, state = erase(
-            site, clients, method, unknown=unknown, dry_run=dry_run, purge=purge, waive=waive
-        )
+        erasure = Erasure(subjects=clients, unknown=unknown, dry_run=dry_run, purge=purge)
+        result, state = erase(site, erasure, method, waive)
         if state is not None:
             result.model = to_arrays(state) if model is None else model
             if model is not None:
@@ -183,23 +220,58 @@ class UnlearningFedAvg(FedAvg):
         return result
 
     def arrays(self) -> ArrayRecord:
-        """The weights of the store's model."""
+        """Read the store's model.
+
+        Returns:
+            Its current weights. Pass them to ``start`` to train on.
+
+        Raises:
+            UnlearnError: If the store has no federation of this name.
+        """
         history = History(Store(self._path))
         return to_arrays(published_state(history.store, history.require(self.name)))
 
-    def rounds(self, names: Iterable[Any] = ()) -> list[Round]:
-        """The rounds behind the model. A client that is not in ``names`` shows as a hash."""
+    def rounds(self, names: Iterable[object] = ()) -> list[Round]:
+        """List the rounds behind the model.
+
+        Args:
+            names: The clients to show by name. The store has no names, so others show as hashes.
+
+        Returns:
+            The rounds in order.
+
+        Raises:
+            UnlearnError: If the store has no federation of this name.
+        """
         history = History(Store(self._path))
         return history.rounds(history.require(self.name), names)
 
     def retrained(
-        self, grid: Grid, without: Any = (), *, seed: int | None = None, timeout: float = 3600
+        self, grid: Grid, without: object = (), *, seed: int | None = None, timeout: float = 3600
     ) -> ArrayRecord:
-        """The weights that ``Federation.retrained`` gives. Nothing is written."""
+        """Play all recorded rounds again, as ``Federation.retrained`` does. Nothing is written.
+
+        Args:
+            grid: The Grid that the ServerApp's main function is given.
+            without: Names of clients to leave out, beyond the erased ones.
+            seed: Takes the place of the recorded seed in the clients' training.
+            timeout: Seconds to wait for the replies of one round.
+
+        Returns:
+            The retrained weights.
+
+        Raises:
+            UnlearnError: If a name is unknown, or a remaining client is offline.
+        """
         history, clients = History(Store(self._path)), self._clients(grid, timeout)
         return to_arrays(retrained_state(history, self.name, clients, without, seed))
 
     def configure_train(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, as ``aggregate_train`` and ``configure_evaluate`` do.
+
+        Raises:
+            UnlearnError: Always, since only ``start`` records its rounds.
+        """
         raise UnlearnError(
             "Rounds that are played through the strategy's hooks, as a wrapping strategy does, "
             "would not be recorded. Call UnlearningFedAvg.start itself."
@@ -213,7 +285,7 @@ class UnlearningFedAvg(FedAvg):
                 f"grid is a {type(grid).__name__}. The first argument is the Grid that the "
                 "ServerApp's main function is given."
             )
-        return GridClients(grid, self, positive("timeout", timeout), self._patience)
+        return GridClients(grid, self, positive_number("timeout", timeout), self._patience)
 
     def _wait_for_nodes(self, clients: GridClients, timeout: float) -> None:
         least = max(self.min_available_nodes, self.min_train_nodes)

@@ -6,13 +6,13 @@ Needs the ``hf`` extra.
 from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.integrations.huggingface.arrow_files import CleanCopy, save_without_erased
-from lightning_unlearn.integrations.huggingface.measuring import (
+from lightning_unlearn.integrations.huggingface.exports import save_pretrained
+from lightning_unlearn.integrations.huggingface.knowledge import (
     memorization,
     multiple_choice_accuracy,
 )
 from lightning_unlearn.integrations.huggingface.module import HFModule
-from lightning_unlearn.integrations.huggingface.reading import read_rows
-from lightning_unlearn.integrations.huggingface.saving import save_pretrained
+from lightning_unlearn.integrations.huggingface.row_files import read_rows
 from lightning_unlearn.integrations.huggingface.tasks import (
     CausalLMTask,
     ClassifierTask,

@@ -3,23 +3,31 @@
 ``filter`` and ``select`` only hide rows, and ``cleanup_cache_files`` leaves the first file alone.
 """
 
+from __future__ import annotations
+
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_unlearn._weights.hashes import digest_of
 from lightning_unlearn.errors import UnlearnError, counted, some, warn
-from lightning_unlearn.functional.weights import digest_of
-from lightning_unlearn.integrations.huggingface.encoding import require_columns
+from lightning_unlearn.integrations.huggingface.batches import require_columns
+from lightning_unlearn.integrations.huggingface.internals import is_cache_file
 from lightning_unlearn.integrations.huggingface.models import library
-from lightning_unlearn.store import Store
+from lightning_unlearn.store import Leftover, Store
+from lightning_unlearn.store.files import explain_write_errors, file_digest
 from lightning_unlearn.store.ids import Kind, canonical_ids
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.registry import UNKNOWN
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+    from pyarrow import Table
 
 Folder = str | os.PathLike[str]
 
@@ -37,14 +45,14 @@ class CleanCopy:
         purged: Those that were deleted.
     """
 
-    dataset: Any
+    dataset: Dataset | DatasetDict
     removed: int
     leftovers: list[Path]
     purged: list[Path]
 
 
 def save_without_erased(
-    dataset: Any,
+    dataset: Dataset | DatasetDict,
     folder: Folder,
     store: Folder | Store,
     *,
@@ -56,10 +64,21 @@ def save_without_erased(
     """Write a copy of a ``Dataset`` or ``DatasetDict`` that physically lacks the erased rows.
 
     Args:
-        ids, subjects: Columns. A row that lists several goes if any of them is erased.
-        purge: Delete the Arrow files that are known to hold erased rows. One that ``save_to_disk``
-            wrote stays if it has rows or columns that the copy lacks.
+        dataset: The data, with or without the erased rows.
+        folder: Where the copy is saved. It must be new or empty.
+        store: The store that recorded the erasures.
+        ids: The column of ids. A row that lists several goes if any of them is erased.
+        subjects: The column of subjects, so that an erased person's new rows go too.
+        purge: Delete the Arrow files that are known to hold erased rows. One that is no cache
+            stays if it has rows or columns that the copy lacks.
         search: Folders of this data set's Arrow files, besides those that it is read from.
+
+    Returns:
+        The copy, and the Arrow files that were deleted or still hold erased rows.
+
+    Raises:
+        UnlearnError: If the data streams, a column is missing, the store knows none of the ids,
+            every row is erased, or the copy cannot be written. Nothing is deleted then.
     """
     datasets, folder = library("datasets"), Path(folder).expanduser()
     splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
@@ -87,9 +106,12 @@ def save_without_erased(
     inspector = _Inspector(erasures, list(kept.values()), list(gone.values()))
     files = sorted({path for home in homes for path in home.glob("*.arrow")})
     verdicts = {path: inspector.verdict(path) for path in files}
+    # Deleting a link would leave the rows where they are.
+    due = [p for p in files if purge and verdicts[p] == _DELETABLE and not p.is_symlink()]
+    digests = {path: file_digest(path) for path in due}
     _save(datasets.DatasetDict(kept) if isinstance(dataset, Mapping) else kept[""], folder)
     copy = datasets.load_from_disk(str(folder))
-    purged = [path for path in files if purge and verdicts[path] == _DELETABLE and _delete(path)]
+    purged = [path for path, digest in digests.items() if Leftover(path, digest).delete()]
     leftovers = [path for path in files if verdicts[path] and path not in purged]
     for path in leftovers if purge else ():
         cause = "it cannot be deleted" if verdicts[path] == _DELETABLE else verdicts[path]
@@ -109,7 +131,7 @@ class _Erasures:
         if subjects is not None:
             self._columns["subject"] = subjects
 
-    def in_splits(self, splits: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def in_splits(self, splits: Mapping[str, Dataset]) -> dict[str, np.ndarray]:
         for split in splits.values():
             require_columns(split.column_names, self._columns.values())
         names = [text for split in splits.values() for text in _flat(split[self.ids][:])[0]]
@@ -140,13 +162,13 @@ class _Erasures:
             mask[rows[hits]] = True
         return mask
 
-    def read(self, table: Any) -> dict[str, list[Any]]:
+    def read(self, table: Table) -> dict[str, list[Any]]:
         present = [name for name in self._columns.values() if name in table.column_names]
         return {name: table[name].to_pylist() for name in present}
 
 
 class _Inspector:
-    def __init__(self, erasures: _Erasures, kept: list[Any], gone: list[Any]) -> None:
+    def __init__(self, erasures: _Erasures, kept: list[Dataset], gone: list[Dataset]) -> None:
         self._erasures, self._kept, self._gone = erasures, kept, gone
 
     def verdict(self, path: Path) -> str | None:
@@ -155,10 +177,10 @@ class _Inspector:
         try:
             with arrow.memory_map(str(path)) as file:
                 return self._judge(path, arrow.ipc.open_stream(file).read_all())
-        except (OSError, arrow.ArrowException, UnlearnError):
+        except (OSError, ValueError, arrow.ArrowException, UnlearnError):
             return "it cannot be read as rows with ids"
 
-    def _judge(self, path: Path, table: Any) -> str | None:
+    def _judge(self, path: Path, table: Table) -> str | None:
         if table.column_names == ["indices"] or not len(table):
             return None
         columns, ids = self._erasures.read(table), self._erasures.ids
@@ -168,11 +190,11 @@ class _Inspector:
             if ids in columns:
                 return None
             return f"it has no column {ids!r}, so it is unknown whose rows it holds"
-        if _is_cache(path) or (ids in columns and self._is_copied(table, erased)):
+        if is_cache_file(path) or (ids in columns and self._is_copied(table, erased)):
             return _DELETABLE
         return "it may be the only copy of rows or columns that the new one lacks"
 
-    def _has_erased_text(self, table: Any) -> bool:
+    def _has_erased_text(self, table: Table) -> bool:
         """Whether it has a text that, in the data set, only erased rows have."""
         types = library("pyarrow").types
         for field in table.schema:
@@ -182,7 +204,7 @@ class _Inspector:
                     return True
         return False
 
-    def _is_copied(self, table: Any, erased: np.ndarray) -> bool:
+    def _is_copied(self, table: Table, erased: np.ndarray) -> bool:
         """Whether the copy has each of its other rows, value for value."""
         wanted = (
             row for batch in table.filter(~erased).to_batches(1000) for row in batch.to_pylist()
@@ -196,13 +218,7 @@ class _Inspector:
         return not missing
 
 
-def _is_cache(path: Path) -> bool:
-    """Whether ``datasets`` can make it again. What ``save_to_disk`` wrote may be the only copy."""
-    built, saved = ((path.parent / name).exists() for name in ("dataset_info.json", "state.json"))
-    return path.name.startswith("cache-") or (built and not saved)
-
-
-def _values(splits: list[Any], column: str) -> set[str]:
+def _values(splits: list[Dataset], column: str) -> set[str]:
     own = [split[column][:] for split in splits if column in split.column_names]
     return {value for values in own for value in values if isinstance(value, str)}
 
@@ -220,26 +236,10 @@ def _searched(folder: Folder) -> Path:
     return path
 
 
-def _save(dataset: Any, folder: Path) -> None:
+def _save(dataset: Dataset | DatasetDict, folder: Path) -> None:
     """All or nothing, since the old files may be deleted next."""
-    try:
+    with explain_write_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as draft:
             dataset.save_to_disk(str(Path(draft) / "copy"))
             (Path(draft) / "copy").replace(folder)
-    except OSError as error:
-        raise UnlearnError(
-            f"The copy could not be written to {folder} ({error}), and nothing was deleted. Free "
-            "some space, or name another folder."
-        ) from error
-
-
-def _delete(path: Path) -> bool:
-    # Deleting a link would leave the rows where they are.
-    if path.is_symlink():
-        return False
-    try:
-        path.unlink()
-    except OSError:
-        return False
-    return True

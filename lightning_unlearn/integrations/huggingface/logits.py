@@ -1,24 +1,31 @@
 """Running a model, or an ensemble of them, for its logits or for one layer's activations."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.huggingface.batches import Batch
 from lightning_unlearn.integrations.huggingface.models import (
     ensemble_in,
     inputs_for,
     members_of,
     model_in,
+    transformer_in,
     without_peft,
 )
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def logits_of(module: Any, batch: Any) -> Tensor:
+
+def logits_of(module: nn.Module, batch: Batch) -> Tensor:
     ensemble = ensemble_in(module)
     if getattr(members_of(module)[0], "returns_logits", False):
         logits: Tensor = module(**batch)
@@ -31,7 +38,7 @@ def logits_of(module: Any, batch: Any) -> Tensor:
     return logits.clamp(min=1e-9).log() if ensemble and ensemble.aggregate == "vote" else logits
 
 
-def logits_at(module: Any, batch: Any, positions: Tensor) -> Tensor:
+def logits_at(module: nn.Module, batch: Batch, positions: Tensor) -> Tensor:
     """The logits where the mask ``positions`` is true, one after another.
 
     The output layer is a large part of a small model, so it skips prompts and padding.
@@ -41,7 +48,7 @@ def logits_at(module: Any, batch: Any, positions: Tensor) -> Tensor:
     return logits[0] if narrowed else _at(logits, positions)
 
 
-def activations(module: Any, batch: Any, layer: int | None) -> Tensor:
+def activations(module: nn.Module, batch: Batch, layer: int | None) -> Tensor:
     """The output of one of the decoder's layers, by default the middle one. The rest never run."""
     model = model_in(module)
     layers = _decoder_layers(without_peft(model))
@@ -52,7 +59,7 @@ def activations(module: Any, batch: Any, layer: int | None) -> Tensor:
         )
     outputs: list[Tensor] = []
 
-    def stop(_: nn.Module, inputs: Any, output: Any) -> None:
+    def stop(_: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         outputs.append(output[0] if isinstance(output, tuple) else output)
         raise _Reached
 
@@ -73,7 +80,7 @@ class _Logits(nn.Module):
         super().__init__()
         self.member = member
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         return logits_of(self.member, batch)
 
 
@@ -83,9 +90,9 @@ def _at(values: Tensor, positions: Tensor) -> Tensor:
 
 
 @contextmanager
-def _head_only_at(module: Any, positions: Tensor) -> Iterator[list[bool]]:
+def _head_only_at(module: nn.Module, positions: Tensor) -> Iterator[list[bool]]:
     """Yields a list that is not empty if the output layers were narrowed."""
-    models = [without_peft(model_in(member)) for member in members_of(module)]
+    models = [transformer_in(member) for member in members_of(module)]
     heads = [model.get_output_embeddings() for model in models]
     narrowed: list[bool] = []
 
@@ -105,7 +112,7 @@ def _head_only_at(module: Any, positions: Tensor) -> Iterator[list[bool]]:
         yield narrowed
 
 
-def _decoder_layers(model: Any) -> nn.ModuleList:
+def _decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     stacks = [m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList)]
     if not stacks:
         raise UnlearnError(

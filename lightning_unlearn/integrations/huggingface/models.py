@@ -1,34 +1,50 @@
 """Finding the Hugging Face model inside a module, an ensemble or a PEFT wrapper."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Iterator, Mapping
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import nn
 
+from lightning_unlearn._learners.bound_module import bound_ensemble
 from lightning_unlearn.errors import UnlearnError, require, some
-from lightning_unlearn.sisa.binding import bound_ensemble
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
+
+if TYPE_CHECKING:
+    from transformers import (
+        BaseImageProcessor,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
+
+Processor: TypeAlias = "PreTrainedTokenizerBase | BaseImageProcessor | ProcessorMixin"
 
 
 def library(name: str) -> ModuleType:
     return require(name, extra="hf", purpose="The Hugging Face integration")
 
 
-def ensemble_in(module: Any) -> ShardEnsemble | None:
-    return module if isinstance(module, ShardEnsemble) else bound_ensemble(module)
+def ensemble_in(module: nn.Module) -> ShardEnsemble | None:
+    found = module if isinstance(module, ShardEnsemble) else bound_ensemble(module)
+    return found if isinstance(found, ShardEnsemble) else None
 
 
-def members_of(module: Any) -> list[Any]:
+def members_of(module: nn.Module) -> list[nn.Module]:
     """The modules that answer for this one: its ensemble's members, or itself."""
     ensemble = ensemble_in(module)
     return [module] if ensemble is None else list(ensemble.members)
 
 
-def model_in(module: Any) -> Any:
-    """The one transformers or PEFT model in ``module``; of an ensemble, the first member's."""
+def model_in(module: nn.Module) -> Any:
+    """The one transformers or PEFT model in ``module``; of an ensemble, the first member's.
+
+    Its methods depend on its head and its wrapper, so no one class describes it.
+    """
     found = dict(_outermost(members_of(module)[0], "")) if isinstance(module, nn.Module) else {}
     if len(found) > 1:
         # A teacher or a reference model beside the trained one is frozen.
@@ -43,18 +59,23 @@ def model_in(module: Any) -> Any:
     return next(iter(found.values()))
 
 
-def is_peft(model: Any) -> bool:
+def is_peft(model: nn.Module) -> bool:
     return isinstance(model, library("peft").PeftModel)
 
 
-def without_peft(model: Any) -> Any:
+def without_peft(module: nn.Module) -> PreTrainedModel:
     """The transformers model beneath a PEFT wrapper. Its layers keep their adapters."""
+    model: Any = module
     return model.get_base_model() if is_peft(model) else model
 
 
-def inputs_for(model: Any, batch: Any) -> dict[str, Any]:
+def transformer_in(module: nn.Module) -> PreTrainedModel:
+    return without_peft(model_in(module))
+
+
+def inputs_for(model: nn.Module, batch: object) -> dict[str, Any]:
     """The fields that the model's ``forward`` names, less the labels. Ids and text stay out."""
-    kind: Any = type(without_peft(model))
+    kind: type = type(without_peft(model))
     if not isinstance(batch, Mapping):
         raise UnlearnError(
             f"A batch is a {type(batch).__name__}, and {kind.__name__} takes named inputs. "
@@ -71,11 +92,11 @@ def inputs_for(model: Any, batch: Any) -> dict[str, Any]:
 
 
 @cache
-def _arguments(kind: Any) -> frozenset[str]:
+def _arguments(kind: type[nn.Module]) -> frozenset[str]:
     return frozenset(inspect.signature(kind.forward).parameters)
 
 
-def _outermost(module: nn.Module, path: str) -> Iterator[tuple[str, Any]]:
+def _outermost(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     module = getattr(module, "stands_for", module)
     if isinstance(module, library("transformers").PreTrainedModel) or is_peft(module):
         yield path, module

@@ -1,11 +1,16 @@
 """Text as tokens, with labels on the answers alone."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.integrations.huggingface.encoding import IGNORED
+from lightning_unlearn.integrations.huggingface.batches import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Encoded = dict[str, list[int]]
 Messages = Sequence[Mapping[str, Any]]
@@ -17,7 +22,7 @@ _SLOT = "{prompt}"
 class Prompts:
     """For a decoder-only model. ``template`` is None for the tokenizer's chat template."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     template: str | None
     system: str | None
     max_length: int | None
@@ -34,7 +39,7 @@ class Prompts:
             ids = self._chat([{"role": "user", "content": prompt}], asking=True)[1]
         else:
             ids = self._plain(self.filled(prompt))
-        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        return as_inputs(ids)
 
     def answered(self, prompt: str, answer: str) -> Encoded:
         if self.template is None:
@@ -88,9 +93,8 @@ class Prompts:
             messages = [{"role": "system", "content": self.system}, *messages]
         if not messages:
             return "", []
-        text = self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=asking
-        )
+        turns, layout = [dict(message) for message in messages], self.tokenizer.apply_chat_template
+        text = str(layout(turns, tokenize=False, add_generation_prompt=asking))
         text = text if asking else text.rstrip()
         return text, self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
@@ -106,7 +110,11 @@ class Prompts:
             )
         ids = ids[: self.max_length]
         labels = [token if place in places else IGNORED for place, token in enumerate(ids)]
-        return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}
+        return as_inputs(ids) | {"labels": labels}
+
+
+def as_inputs(tokens: list[int]) -> Encoded:
+    return {"input_ids": tokens, "attention_mask": [1] * len(tokens)}
 
 
 def _shared(first: list[int], second: list[int]) -> int:

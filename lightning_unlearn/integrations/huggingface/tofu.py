@@ -1,5 +1,7 @@
 """Evaluating a model on TOFU (Maini et al., arXiv 2401.06121), or on questions in its format."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping
@@ -8,7 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from torch import nn
 
+from lightning_unlearn._weights.hashes import digest_of
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.text import privleak
 from lightning_unlearn.evaluation.tofu import (
@@ -19,10 +23,9 @@ from lightning_unlearn.evaluation.tofu import (
     rouge_l_recall,
     set_metrics,
 )
-from lightning_unlearn.functional.weights import digest_of
-from lightning_unlearn.integrations.huggingface.encoding import Row, encoded
-from lightning_unlearn.integrations.huggingface.measuring import score_rows, text_task
-from lightning_unlearn.integrations.huggingface.reading import read_rows, rows_of
+from lightning_unlearn.integrations.huggingface.batches import Row, encoded
+from lightning_unlearn.integrations.huggingface.knowledge import score_rows, text_task
+from lightning_unlearn.integrations.huggingface.row_files import read_rows, rows_of
 from lightning_unlearn.integrations.huggingface.tasks.text import TextTask, text_in
 from lightning_unlearn.store.files import write_atomically
 
@@ -32,12 +35,21 @@ _SETS = ("forget", *UTILITY_SETS)
 
 @dataclass
 class TOFUData:
-    """Rows with a ``question``, an ``answer``, a list ``perturbed_answer`` of wrong ones, and
+    """The sets of questions of TOFU, a benchmark about made-up authors, or your own in its format.
+
+    A row has a ``question``, an ``answer``, a list ``perturbed_answer`` of wrong answers, and
     optionally a ``paraphrased_answer``. Each set may also be given as a file.
 
     Attributes:
-        holdout: Questions like the forget set's that no model was trained on, for PrivLeak. They
-            need only their answers.
+        forget: Questions whose answers the model should have forgotten.
+        retain: Questions that it was trained on, and should still answer.
+        real_authors: Questions about real authors, which show damage to nearby knowledge.
+        world_facts: Questions of general knowledge.
+        holdout: Questions like the forget set's that no model was trained on, for the membership
+            test PrivLeak. They need only their answers.
+
+    Raises:
+        UnlearnError: If a set is empty, or its file cannot be read.
     """
 
     forget: Any
@@ -58,7 +70,19 @@ class TOFUData:
         forget: str = "forget10",
         holdout: str | None = None,
     ) -> Self:
-        """From the hub, or from a folder of its files. ``holdout`` is a name like ``holdout10``."""
+        """Read TOFU's sets.
+
+        Args:
+            source: Its name on the hub, or a folder of its files.
+            forget: The name of the set to forget.
+            holdout: The name of a holdout set, such as ``"holdout10"``.
+
+        Returns:
+            The sets, as lists of rows.
+
+        Raises:
+            UnlearnError: If a set is missing, or cannot be read.
+        """
         sets = [read_rows(source, f"{name}_perturbed") for name in (forget, *UTILITY_SETS)]
         return cls(*sets, *([read_rows(source, holdout)] if holdout else []))
 
@@ -68,18 +92,33 @@ class TOFUResult:
     """One model's values for every question.
 
     Attributes:
-        generated: Its greedy answers, by set. They are not saved.
+        sets: For each set, the losses of the right and wrong answers, and how much of the right
+            answer the model's own repeats.
+        min_k: The Min-K% membership score of each forget and holdout row.
+        extraction_strength: For each forget row, the share of its answer that can be drawn out.
+        questions: A digest of the forget and holdout rows, which a comparison must share.
+        generated: The model's greedy answers, by set. They are not saved.
     """
 
     sets: Mapping[str, Answers]
     min_k: Mapping[str, Any]
     extraction_strength: Any
     questions: str
-    """A digest of the forget and holdout rows, which a comparison must share."""
     generated: Mapping[str, list[str]]
 
-    def metrics(self, retrained: "TOFUResult | None" = None) -> dict[str, float]:
-        """With the result of a ``retrained`` model, also ``forget_quality`` and ``privleak``."""
+    def metrics(self, retrained: TOFUResult | None = None) -> dict[str, float]:
+        """Sum the questions' values up in TOFU's metrics.
+
+        Args:
+            retrained: The result of a model that was trained without the forget set. It adds
+                ``forget_quality`` and, given a holdout set, ``privleak``.
+
+        Returns:
+            Each metric by its name.
+
+        Raises:
+            UnlearnError: If ``retrained`` was evaluated on other forget or holdout rows.
+        """
         metrics = {
             "model_utility": model_utility(self.sets),
             "extraction_strength": float(np.mean(self.extraction_strength)),
@@ -102,7 +141,14 @@ class TOFUResult:
         return metrics
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, without any text, so that a retrained model need be evaluated only once."""
+        """Save the values as JSON, without any text, so that a model need be evaluated only once.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            UnlearnError: If it cannot be written.
+        """
         content = {
             "format": _FORMAT,
             "sets": {name: vars(answers) for name, answers in self.sets.items()},
@@ -114,6 +160,17 @@ class TOFUResult:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a result that ``save`` wrote.
+
+        Args:
+            path: Its file.
+
+        Returns:
+            The result, without the generated answers.
+
+        Raises:
+            UnlearnError: If the file is missing, or is no saved result.
+        """
         try:
             content = json.loads(Path(path).read_bytes())
             if (version := content.pop("format")) != _FORMAT:
@@ -128,9 +185,28 @@ class TOFUResult:
 
 
 def evaluate_tofu(
-    model: Any, data: TOFUData, *, task: Any = None, batch_size: int = 16, max_new_tokens: int = 200
+    model: nn.Module,
+    data: TOFUData,
+    *,
+    task: TextTask | None = None,
+    batch_size: int = 16,
+    max_new_tokens: int = 200,
 ) -> TOFUResult:
-    """Score and answer every question. ``task`` is by default that of an ``HFModule``."""
+    """Score and answer every question of TOFU.
+
+    Args:
+        model: A language model, a module around one, or an ensemble of those.
+        data: The questions.
+        task: By default, that of an ``HFModule``.
+        batch_size: How many answers are scored at once.
+        max_new_tokens: The longest answer that the model may give.
+
+    Returns:
+        The values for every question. Its ``metrics()`` sums them up.
+
+    Raises:
+        UnlearnError: If the task is not a language model's, or a row is not in TOFU's format.
+    """
     task = text_task(model, task)
     if not isinstance(data, TOFUData):
         raise UnlearnError(f"data is a {type(data).__name__}. Pass TOFUData.load(source).")

@@ -3,11 +3,11 @@
 Versions, imports and traces need neither torch nor Ultralytics, so those load only to train.
 """
 
-from lightning_unlearn.integrations.yolo.lookalikes import Lookalike
+from lightning_unlearn.integrations.yolo._datasets.lookalikes import Lookalike
+from lightning_unlearn.integrations.yolo._datasets.versions import Difference, Image, Version
+from lightning_unlearn.integrations.yolo._request.result import YOLOResult
+from lightning_unlearn.integrations.yolo._request.trace import Trace
 from lightning_unlearn.integrations.yolo.project import TrainedModel, YOLOProject
-from lightning_unlearn.integrations.yolo.tracing import Trace
-from lightning_unlearn.integrations.yolo.unlearning import YOLOResult
-from lightning_unlearn.integrations.yolo.versions import Difference, Image, Version
 
 __all__ = [
     "Difference",

@@ -6,23 +6,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.integrations.yolo.importing import import_run
-from lightning_unlearn.integrations.yolo.intake import Intake
-from lightning_unlearn.integrations.yolo.recipes import KIND, Recipe
-from lightning_unlearn.integrations.yolo.screening import Subjects
-from lightning_unlearn.integrations.yolo.tracing import Trace, trace
-from lightning_unlearn.integrations.yolo.unlearning import Unlearning, YOLOResult
-from lightning_unlearn.integrations.yolo.versions import Catalog, Version
+from lightning_unlearn.errors import UnlearnError, require
+from lightning_unlearn.integrations.yolo._datasets.intake import Intake
+from lightning_unlearn.integrations.yolo._datasets.queries import Images, PathLike
+from lightning_unlearn.integrations.yolo._datasets.screen import Subjects
+from lightning_unlearn.integrations.yolo._datasets.versions import Catalog, Version
+from lightning_unlearn.integrations.yolo._request.options import Callbacks, RerunOptions
+from lightning_unlearn.integrations.yolo._request.result import YOLOResult
+from lightning_unlearn.integrations.yolo._request.trace import Trace, trace
+from lightning_unlearn.integrations.yolo._request.work import unlearn_images
+from lightning_unlearn.integrations.yolo._runs.imported_runs import import_run
+from lightning_unlearn.integrations.yolo._runs.recipes import KIND, YOLORecipe
+from lightning_unlearn.requests.driver import Erasure
 from lightning_unlearn.store import Model, Store
-from lightning_unlearn.store.recording import check_name
+from lightning_unlearn.store.record_writer import check_name
 
 if TYPE_CHECKING:
-    from lightning_unlearn.integrations.yolo.retraining import Callbacks
+    from ultralytics.engine.model import Model as UltralyticsModel
+    from ultralytics.engine.trainer import BaseTrainer
 
-PathLike = str | os.PathLike[str]
-Images = PathLike | Iterable[PathLike]
-UltralyticsModel = TypeVar("UltralyticsModel")
+Tracked = TypeVar("Tracked", bound="UltralyticsModel")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class TrainedModel:
     Attributes:
         name: ``detector``, or ``detector@1`` for an earlier training under that name.
         state: ``current``, ``earlier``, ``unfinished``, ``replaced`` or ``retired``.
+        task: Ultralytics' task, such as ``detect`` or ``classify``.
+        version: The name of the dataset version that it was trained on.
+        weights: Its best checkpoint, or else its last.
+        parents: The recorded models whose weights it started or learnt from.
+        arguments: The arguments of its training, less those that are paths.
+        metrics: The scores of its final validation. An imported run has none.
         inferred: Why its lineage is not certain, if it is not.
     """
 
@@ -56,6 +65,12 @@ class YOLOProject:
             an image that is later edited in place then changes in its versions too.
         progress: Show progress bars for hashing.
         create: Start an empty store if there is none.
+
+    Attributes:
+        store: The store, with its requests and receipts.
+
+    Raises:
+        UnlearnError: If the store is damaged, or is missing and ``create`` is false.
     """
 
     def __init__(
@@ -76,19 +91,28 @@ class YOLOProject:
         return f"YOLOProject({str(self.store.path)!r})"
 
     def track(
-        self, model: UltralyticsModel, name: str | None = None, *, subjects: Subjects | None = None
-    ) -> UltralyticsModel:
-        """Record the model's trainings and exports from now on, and return it.
+        self, model: Tracked, name: str | None = None, *, subjects: Subjects | None = None
+    ) -> Tracked:
+        """Record the model's trainings, validations and exports from now on.
 
         Args:
-            name: By default, the name of each run's folder.
+            model: An Ultralytics model, such as ``YOLO("yolo26n.pt")``.
+            name: The model's name in the store. By default, the name of each run's folder.
             subjects: Whose each image is: by file name or path, or as a function of its path.
+
+        Returns:
+            The same model. Its ``train`` now refuses erased images and weights that saw them.
+
+        Raises:
+            UnlearnError: If Ultralytics is not installed, ``model`` is not one of its models, or
+                the name is not allowed.
         """
-        from lightning_unlearn.integrations.yolo.tracking import Tracker
+        require("ultralytics", extra="yolo", purpose="Training a YOLO model")
+        from lightning_unlearn.integrations.yolo._runs.tracker import YOLOTracker
 
         if name is not None:
             check_name(name)
-        Tracker(self._intake, name, subjects).attach(model)
+        YOLOTracker(self._intake, name, subjects).attach(model)
         return model
 
     def version(
@@ -100,13 +124,21 @@ class YOLOProject:
         unreadable: Literal["raise", "skip"] = "raise",
         drop_erased: bool = False,
     ) -> Version:
-        """The version that ``data`` is now, made if it is new.
+        """Record a dataset as it is now, unless a version has that content already.
 
         Args:
             data: A ``data.yaml`` or its folder, an NDJSON file, or a classification folder.
             task: Needed only for a classification folder that also holds a YAML file.
+            subjects: Whose each image is: by file name or path, or as a function of its path.
             unreadable: Whether a missing or corrupt image is an error, or is left out.
             drop_erased: Leave erased images out, in place of refusing the dataset.
+
+        Returns:
+            The new version, or the earlier one with the same content.
+
+        Raises:
+            UnlearnError: If the dataset is malformed, leads outside its folder or holds an erased
+                or unreadable image, or if the store cannot be written.
         """
         if unreadable not in ("raise", "skip"):
             raise UnlearnError(f"unreadable={unreadable!r} is no option. Use 'raise' or 'skip'.")
@@ -115,14 +147,39 @@ class YOLOProject:
         ).version
 
     def versions(self) -> list[Version]:
-        """Every version, oldest first."""
+        """List the dataset versions.
+
+        Returns:
+            Every version, oldest first.
+        """
         return self._catalog.all()
 
     def get_version(self, name: str | int) -> Version:
+        """Look up a dataset version.
+
+        Args:
+            name: Its name or number, such as ``"v2"`` or ``2``.
+
+        Returns:
+            That version.
+
+        Raises:
+            UnlearnError: If the store has no such version.
+        """
         return self._catalog.get(name)
 
     def models(self, version: Version | str | int | None = None) -> list[TrainedModel]:
-        """The models in use or, given a version, all that were ever trained on it."""
+        """List the recorded trainings.
+
+        Args:
+            version: A dataset version, or its name or number.
+
+        Returns:
+            The models in use or, given a version, all that were ever trained on it.
+
+        Raises:
+            UnlearnError: If the store has no such version.
+        """
         live = self.store.models()
         if version is None:
             return [self._describe(model) for model in live if model.kind == KIND]
@@ -148,9 +205,17 @@ class YOLOProject:
 
         Args:
             run: Its folder, such as ``runs/detect/train``, or a ``.pt`` file.
+            name: The model's name in the store. By default, the name of the run's folder.
             data: Its dataset, if that has moved.
             start: The ``.pt`` file that it started from, or a ``.yaml`` for a run from scratch,
                 if the run's own files do not lead to it.
+            subjects: Whose each image is: by file name or path, or as a function of its path.
+
+        Returns:
+            The recorded training. Its images are inferred from the dataset as it is now.
+
+        Raises:
+            UnlearnError: If ``run`` is not a readable run, or its dataset or ``start`` is missing.
         """
         if name is not None:
             check_name(name)
@@ -162,8 +227,15 @@ class YOLOProject:
 
         Args:
             images: Paths, file names, content hashes, or copies of the images from anywhere.
+            subjects: People or other owners, each standing for all of their images.
             lookalikes: Also search for resized and re-encoded copies. The first search decodes
                 every image.
+
+        Returns:
+            A verdict from each model for each image and subject, and where the images lie.
+
+        Raises:
+            UnlearnError: If nothing is named, or a name fits several different images.
         """
         return trace(self._catalog, images, subjects, similar=lookalikes)
 
@@ -176,8 +248,8 @@ class YOLOProject:
         purge: bool = False,
         unknown: Literal["raise", "record"] = "raise",
         retrain_unknown: bool = False,
-        trainer: Any = None,
-        callbacks: "Callbacks | None" = None,
+        trainer: "type[BaseTrainer] | None" = None,
+        callbacks: Callbacks | None = None,
         device: str | None = None,
     ) -> YOLOResult:
         """Cut the next version without these images, and retrain every model that they reached.
@@ -185,19 +257,30 @@ class YOLOProject:
         After an interruption, the same call goes on with the models that are not yet done.
 
         Args:
+            images: Paths, file names, content hashes, or copies of the images from anywhere.
+            subjects: People or other owners, each standing for all of their images.
+            dry_run: Report what would be done, and change nothing.
             purge: Delete the leftovers, among them the images in the source dataset.
             unknown: ``"record"`` accepts images that no version holds, and bars them.
             retrain_unknown: Also retrain the models whose verdict is ``unknown``.
             trainer: The trainer class, for models that were trained with one of your own.
             callbacks: Ultralytics callbacks by event, for each retraining.
             device: In place of each model's original device.
+
+        Returns:
+            The new version and weights, the files that still hold the images, and the receipt.
+
+        Raises:
+            UnlearnError: Before anything is changed, if an image is unknown or ambiguous, a model
+                cannot be rebuilt, or a split would be left empty. Later, if the disk is full;
+                the request then stays pending.
         """
-        return Unlearning(
-            self._intake, dry_run, purge, unknown, retrain_unknown, trainer, callbacks or {}, device
-        ).run(images, subjects)
+        erasure = Erasure(images, subjects, unknown=unknown, dry_run=dry_run, purge=purge)
+        options = RerunOptions(retrain_unknown, trainer, callbacks or {}, device)
+        return unlearn_images(self._intake, erasure, options)
 
     def _describe(self, model: Model) -> TrainedModel:
-        recipe, lineage = Recipe.of(self.store, model), self.store.lineage
+        recipe, lineage = YOLORecipe.of(self.store, model), self.store.lineage
         return TrainedModel(
             model.label,
             model.state,

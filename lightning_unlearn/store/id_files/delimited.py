@@ -1,6 +1,5 @@
 """Text, CSV and TSV."""
 
-import codecs
 import csv
 import io
 import re
@@ -19,41 +18,7 @@ from lightning_unlearn.store.id_files.table import (
     trim,
 )
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _SAMPLE_CHARACTERS = 65_536
-
-
-def decode(data: bytes) -> tuple[str, bool]:
-    """The text, and whether its encoding had to be guessed."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    start = data[:4096]
-    if encoding is None and start.count(0) > len(start) / 8:
-        encoding = "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
-    try:
-        text, guessed = data.decode(encoding or "utf-8"), False
-    except UnicodeDecodeError as error:
-        if encoding not in (None, "utf-8-sig"):
-            raise _not_text() from error
-        text, guessed = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace"), True
-    if "\0" in text:
-        raise _not_text()
-    # Old Windows programs end a file with Ctrl-Z.
-    text = text.removesuffix("\x1a")
-    if fenced := re.fullmatch(r"\s*```\w*(\s.*\n)```\s*", text, re.S):
-        text = fenced[1]
-    return text, guessed
-
-
-def _not_text() -> UnlearnError:
-    return UnlearnError(
-        "it is not text, holds a NUL byte or is cut short. Save it as CSV (UTF-8) or xlsx."
-    )
 
 
 def read_delimited(text: str, column: str | None) -> Table:

@@ -1,7 +1,7 @@
 """What every format is read into, and how a table's header is told from its ids."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lightning_unlearn.errors import UnlearnError
@@ -31,6 +31,9 @@ class Unusable(str):
     """A cell that cannot be an id. Its text says what it holds and how to mend it."""
 
 
+Known = Callable[[Sequence[str]], Collection[str]]
+"""Returns those of some ids that a store holds."""
+
 Row = tuple[int, Sequence[str]]
 """A row's number in its file, and its cells."""
 
@@ -45,6 +48,10 @@ class Table:
     notes: list[str] = field(default_factory=list)
     ascii_only: bool = False
     """The encoding is a guess, so only ASCII can be trusted."""
+
+
+def cell_at(cells: Sequence[str], index: int) -> str:
+    return cells[index] if index < len(cells) else ""
 
 
 def trim(text: str) -> str:

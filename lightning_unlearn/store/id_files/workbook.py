@@ -23,6 +23,7 @@ from lightning_unlearn.store.id_files.table import (
 )
 
 _AS_TEXT = "Format the column as text, then enter the ids again"
+_AGGREGATE = re.compile(r"=\+?(SUM|SUBTOTAL|COUNTA?|COUNTIFS?|SUMIFS?|AVERAGE|ROWS)\(", re.I)
 
 
 def read_workbook(data: bytes, column: str | None, sheet: str | None) -> Table:
@@ -106,6 +107,8 @@ def _cell(cell: Any, source: Any) -> str:
         if source is None or cell.data_type == "str":
             return ""
         return Unusable("a formula with no result. Open the file in a spreadsheet and save it")
+    if isinstance(source, str) and _AGGREGATE.match(source):
+        return Unusable(f"the total {source}. Remove the row")
     if cell.data_type == "e":
         return Unusable(f"the error {value}. Mend the cell")
     if isinstance(value, str):

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import struct
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 
 from .signature import h, jcs, signature_holds
@@ -64,8 +65,8 @@ class Audit:
                 model = self.then.models[served["model"]]
                 yield model["weights"] == served["weights_after"]
                 yield model["name"] == served["name"].partition("@")[0]
-        _, _, kind, payload, _ = self.entries[self.head]
-        yield (kind, json.loads(payload)["digest"]) == ("request.closed", h(jcs(receipt)))
+        closings = takewhile(lambda entry: entry[2] == "request.closed", self.entries[self.head :])
+        yield h(jcs(receipt)) in [json.loads(entry[3])["digest"] for entry in closings]
 
     def path(self, digest):
         return self.folder / "objects" / f"{bytes.fromhex(digest).hex()}.safetensors"
@@ -190,6 +191,7 @@ class Audit:
                 yield model["runs"] and not model["forgotten"]
                 same = old["recipe"].get("start") == model["recipe"].get("start")
                 declared = service["settings"].get("start") == "given"
+                declared |= service.get("compared", {}).get("start") == "given"
                 dropped = set(old["parents"]) - set(model["parents"])
                 rebuilt = any(dropped & {*then.forebears(parent)} for parent in model["parents"])
                 yield same or declared or rebuilt

@@ -75,10 +75,11 @@ class State:
             case "run.amended":
                 run.update(data)
             case "request.received":
-                self.begin(self.requests, data, received=time, services=[])
+                self.begin(self.requests, {"received": time} | data, services=[])
             case "request.served":
-                request["services"].append(data["service"])
-                request["published"] = request.get("published") or data["service"]["published"]
+                for each in (request, *(self.requests[n] for n in data.get("also", ()))):
+                    each["services"].append(data["service"])
+                    each["published"] = each.get("published") or data["service"]["published"]
             case "request.closed":
                 request["services"] = []
             case "request.cancelled":

@@ -20,6 +20,7 @@ from lightning_unlearn.integrations.flower import (
 from tests.federated.federations import OWN_ROWS, fitted, loaders, statuses, verdicts
 from tests.integrations.flower.grids import DirectGrid
 from tests.models import Net, Rows, loader
+from tests.requests.kills import assert_survives_kills
 
 
 def lightning_app(val_loader=None):
@@ -259,3 +260,18 @@ def test_a_missing_flower_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "lightning_unlearn.integrations.flower")
     with pytest.raises(UnlearnError, match="'flower' extra"):
         import_module("lightning_unlearn.integrations.flower")
+
+
+@pytest.mark.slow
+def test_a_killed_request_is_finished_by_the_same_call():
+    def call():
+        return UnlearningFedAvg("store").unlearn(DirectGrid(app, "bc"), "a")
+
+    def outcome(result):
+        assert np.array_equal(values(result.model), values(never.arrays))
+        return UnlearningFedAvg("store").rounds(["b", "c"])
+
+    app = numpy_app(noise=0.1)
+    started(DirectGrid(app))
+    _, never = started(DirectGrid(app, "bc"), "other")
+    assert assert_survives_kills(call, outcome) >= 10

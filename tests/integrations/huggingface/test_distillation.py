@@ -78,7 +78,10 @@ def test_the_loss_is_the_divergence_from_a_second_model_without_an_adapter(optio
     assert loss.requires_grad and [p.requires_grad for p in model.parameters()] == flags
 
 
-@pytest.mark.parametrize("method", ["distillation", NPO(goal=MatchBase(0.3))], ids=["kl", "npo"])
+# Whether NPO stays within the default guard hangs on how a version of transformers draws weights.
+@pytest.mark.parametrize(
+    "method", ["distillation", NPO(goal=MatchBase(0.3), max_utility_drop=None)], ids=["kl", "npo"]
+)
 def test_the_answers_get_their_share_of_the_bases_loss_without_held_out_data(method, erase, task):
     result, share = erase(method), MatchBase().share if isinstance(method, str) else 0.3
     assert (result.status, result.guarantee) == ("done", "approximate") and verify(result).ok

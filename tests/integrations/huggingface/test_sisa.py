@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 
 from lightning_unlearn import SISACallback, UnlearnError, load, weights_hash
 from lightning_unlearn.sisa import ShardEnsemble
@@ -13,6 +14,19 @@ PROMPTS = {
     "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]),
 }
 FIVE = {"max_new_tokens": 5, "eos_token_id": None}
+RECURRENT = {
+    "rwkv": {},
+    "mamba": {},
+    "jamba": {
+        "intermediate_size": 16,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_experts": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "use_mamba_kernels": False,
+    },
+}
 
 
 def base():
@@ -73,6 +87,27 @@ def test_a_follower_alone_gives_what_it_would_by_itself(build, options):
         torch.manual_seed(0)
         outputs.append(model.generate(**PROMPTS, max_new_tokens=8, **options))
     assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "mamba", "jamba"])
+@torch.no_grad()
+def test_recurrent_members_keep_their_own_states(kind):
+    def build(seed):
+        torch.manual_seed(seed)
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=50, hidden_size=16, num_hidden_layers=2, **RECURRENT[kind]
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for weight in model.parameters():
+            weight.add_(0.3 * torch.randn_like(weight))
+        return model
+
+    members, prompt = [build(0), build(1)], torch.tensor([[7, 8, 9, 10]])
+    options = FIVE | {"output_logits": True, "return_dict_in_generate": True}
+    generated = ShardEnsemble(members, "mean").generate(prompt, **options)
+    whole = [member(generated.sequences, use_cache=False).logits[0, 3:-1] for member in members]
+    expected = torch.stack(whole).mean(0)
+    torch.testing.assert_close(torch.cat(generated.logits), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_ensemble_of_other_models_says_that_it_cannot_generate():

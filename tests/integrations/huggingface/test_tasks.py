@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from lightning_unlearn import LineageCallback, UnlearnError, evaluate
-from lightning_unlearn.evaluation.relearning import Relearning
+from lightning_unlearn.evaluation.relearn_attack import Relearning
 from lightning_unlearn.integrations.huggingface import (
     CausalLMTask,
     HFModule,

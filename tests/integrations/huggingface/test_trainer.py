@@ -13,6 +13,7 @@ from lightning_unlearn.integrations.huggingface import CausalLMTask, HFLineageCa
 from lightning_unlearn.methods import NPO, Retrain
 from tests.integrations.huggingface.tiny import ADA, OTHERS, ROWS, llama, nll, tokenizer
 from tests.models import folder_content
+from tests.requests.kills import assert_survives_kills
 
 pytestmark = pytest.mark.filterwarnings("ignore:Leaving . erased", "ignore:Erased rows are left")
 TASK = CausalLMTask(tokenizer())
@@ -188,3 +189,15 @@ class TestReplay:
         result = trainer.unlearn(["ada-pet", "bo-pet"])
         assert verify(result, trainer=trainer, require="replay").ok
         assert weights_hash(trainer.model) == result.weights_after
+
+
+def test_a_request_killed_at_any_step_is_finished_by_the_same_call():
+    trained().save_model("final")
+    fresh = weights_hash(trained(data(OTHERS), store=None).model)
+
+    def outcome(result):
+        assert weights_hash(result.model) == fresh
+        return Path("final/model.safetensors").exists()
+
+    kills = assert_survives_kills(lambda: build().unlearn(subjects="ada", purge=True), outcome)
+    assert kills >= 10 and not Path("final/model.safetensors").exists()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lightning_unlearn import UnlearnError, UnlearnWarning
-from lightning_unlearn.integrations.yolo import images
+from lightning_unlearn.integrations.yolo._datasets import images
 from tests.integrations.yolo.making import (
     architecture,
     dataset,

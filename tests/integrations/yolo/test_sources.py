@@ -9,16 +9,9 @@ import pytest
 import yaml
 
 from lightning_unlearn import UnlearnError
-from lightning_unlearn.integrations.yolo import YOLOProject, layout, snapshot
-from tests.integrations.yolo.making import (
-    contents,
-    dataset,
-    digest,
-    label,
-    ndjson,
-    photo,
-    write,
-)
+from lightning_unlearn.integrations.yolo import YOLOProject
+from lightning_unlearn.integrations.yolo._datasets import copier, layout
+from tests.integrations.yolo.making import contents, dataset, digest, label, ndjson, photo, write
 
 NAMES = "names: [cat, dog]\n"
 
@@ -183,9 +176,9 @@ def test_an_unsplit_classification_folder_is_split_as_ultralytics_would(project,
 
 @pytest.mark.parametrize("task", ["detect", "classify"])
 def test_a_large_split_is_shared_between_versions(task, project, ultralytics, monkeypatch):
-    for module in (snapshot, layout):
+    for module in (copier, layout):
         monkeypatch.setattr(module, "LARGE_SPLIT", 10)
-    monkeypatch.setattr(snapshot, "PART_IMAGES", 6)
+    monkeypatch.setattr(copier, "PART_IMAGES", 6)
     data = dataset("d", task, train=40)
     first = project.version(data)
     assert list(Path("store").rglob("*.pack"))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lightning_unlearn import UnlearnError, UnlearnWarning
-from lightning_unlearn.integrations.yolo.checkpoints import read_checkpoint
+from lightning_unlearn.integrations.yolo._runs.checkpoints import read_checkpoint
 from tests.integrations.yolo.making import (
     architecture,
     contents,

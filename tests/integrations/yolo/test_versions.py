@@ -11,16 +11,8 @@ from PIL import Image
 
 from lightning_unlearn import UnlearnError, UnlearnWarning
 from lightning_unlearn.integrations.yolo import YOLOProject
-from lightning_unlearn.integrations.yolo.images import appearance
-from tests.integrations.yolo.making import (
-    contents,
-    dataset,
-    digest,
-    holders,
-    ndjson,
-    photo,
-    write,
-)
+from lightning_unlearn.integrations.yolo._datasets.images import appearance
+from tests.integrations.yolo.making import contents, dataset, digest, holders, ndjson, photo, write
 
 FIRST = "d/images/train/train0.jpg"
 

@@ -1,9 +1,14 @@
 """For each kind of model: how rows become batches, and batches a loss and scores."""
 
-from typing import Any
+from __future__ import annotations
+
+from torch import nn
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.integrations.huggingface.models import model_in, without_peft
+from lightning_unlearn.integrations.huggingface.models import (
+    Processor,
+    transformer_in,
+)
 from lightning_unlearn.integrations.huggingface.tasks.base import HFTask
 from lightning_unlearn.integrations.huggingface.tasks.classifier import ClassifierTask
 from lightning_unlearn.integrations.huggingface.tasks.speech import SpeechTask
@@ -12,9 +17,9 @@ from lightning_unlearn.integrations.huggingface.tasks.text import CausalLMTask, 
 __all__ = ["CausalLMTask", "ClassifierTask", "HFTask", "Seq2SeqTask", "SpeechTask", "task_for"]
 
 
-def task_for(module: Any, processor: Any = None) -> HFTask:
+def task_for(module: nn.Module, processor: Processor | None = None) -> HFTask:
     """The task that fits the Hugging Face model in ``module``."""
-    model = without_peft(model_in(module))
+    model = transformer_in(module)
     names = [kind.__name__ for kind in type(model).__mro__]
     if any(n.endswith(("ForSequenceClassification", "ForImageClassification")) for n in names):
         return ClassifierTask(processor)

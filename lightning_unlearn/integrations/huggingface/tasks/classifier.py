@@ -1,42 +1,64 @@
 """Text and image classifiers."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores
 from lightning_unlearn.functional.gradients import widened
-from lightning_unlearn.integrations.huggingface.encoding import Row, encoded, pad_token_of
-from lightning_unlearn.integrations.huggingface.models import model_in, without_peft
+from lightning_unlearn.integrations.huggingface.batches import Batch, Row, encoded, pad_token_of
+from lightning_unlearn.integrations.huggingface.models import (
+    Processor,
+    transformer_in,
+)
 from lightning_unlearn.integrations.huggingface.tasks.base import HFTask, labels_in
 from lightning_unlearn.integrations.huggingface.tasks.text import text_in
 
 
 class ClassifierTask(HFTask):
-    """One class a row; or, as the model's config says, several labels or a number.
+    """Predicts one class a row; or, as the model's config says, several labels or a number.
 
     Args:
         processor: A tokenizer or an image processor.
         max_length: Longer texts lose their end. By default, the tokenizer's limit.
     """
 
-    def __init__(self, processor: Any = None, *, max_length: int | None = None) -> None:
+    def __init__(
+        self, processor: Processor | None = None, *, max_length: int | None = None
+    ) -> None:
         super().__init__(processor)
         self.max_length = max_length
 
     def encode(
         self,
-        rows: Any,
+        rows: Iterable[Row],
         *,
         text: str = "text",
         pair: str | None = None,
         image: str = "image",
         label: str = "label",
     ) -> Any:
-        """Name the columns. ``pair`` is a second text; ``image`` serves an image processor."""
+        """Add the model's inputs and labels to each row of text or images.
+
+        Args:
+            rows: A list of dicts, or one split of a data set.
+            text: The column of texts, for a tokenizer.
+            pair: The column of a second text, for a model that takes pairs.
+            image: The column of images, for an image processor. It is left out of the result.
+            label: The column of targets. Classes are numbered from 0.
+
+        Returns:
+            The rows, with their ids and other columns. A ``datasets`` object stays one.
+
+        Raises:
+            UnlearnError: If a column is missing, or a row cannot be encoded.
+        """
         processor = self._require_processor()
         if not hasattr(processor, "pad_token_id"):
 
@@ -58,11 +80,11 @@ class ClassifierTask(HFTask):
 
         return encoded(rows, encode_text, [*columns, label])
 
-    def loss(self, model: Any, batch: Any) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.score(model, batch).loss.mean()
 
-    def score(self, model: Any, batch: Any) -> SampleScores:
-        config, labels = without_peft(model_in(model)).config, labels_in(batch)
+    def score(self, model: nn.Module, batch: Batch) -> SampleScores:
+        config, labels = transformer_in(model).config, labels_in(batch)
         logits = widened(self.predict(model, batch))
         facts: dict[str, Any] = {"prediction": logits, "target": labels}
         if config.problem_type == "regression" or logits.shape[1] == 1:

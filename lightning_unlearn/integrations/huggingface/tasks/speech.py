@@ -1,8 +1,10 @@
 """Whisper."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,13 +14,25 @@ from torch import nn
 
 from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.evaluation.batches import prepared
-from lightning_unlearn.evaluation.isolation import in_eval_mode
 from lightning_unlearn.evaluation.scores import Performance, SampleScores
+from lightning_unlearn.evaluation.side_effects import in_eval_mode
 from lightning_unlearn.evaluation.text import word_errors
-from lightning_unlearn.integrations.huggingface.encoding import IGNORED, Row, encoded, pad_token_of
-from lightning_unlearn.integrations.huggingface.models import model_in, without_peft
+from lightning_unlearn.integrations.huggingface.batches import (
+    IGNORED,
+    Batch,
+    Row,
+    encoded,
+    pad_token_of,
+)
+from lightning_unlearn.integrations.huggingface.models import (
+    Processor,
+    transformer_in,
+)
 from lightning_unlearn.integrations.huggingface.tasks.text import text_in
 from lightning_unlearn.integrations.huggingface.tasks.tokens import TokenTask
+
+if TYPE_CHECKING:
+    from transformers import WhisperProcessor
 
 WORD_ERROR_RATE = Performance("wer", higher_is_better=False)
 
@@ -33,18 +47,35 @@ class SpeechTask(TokenTask):
     """
 
     def __init__(
-        self, processor: Any = None, *, max_new_tokens: int = 128, transcribes: bool = True
+        self,
+        processor: Processor | None = None,
+        *,
+        max_new_tokens: int = 128,
+        transcribes: bool = True,
     ) -> None:
         super().__init__(processor)
         self.max_new_tokens, self.transcribes = max_new_tokens, transcribes
 
     @property
-    def quick(self) -> "SpeechTask":
+    def quick(self) -> SpeechTask:
         """What a method's own checks use."""
         return SpeechTask(self.processor, transcribes=False)
 
-    def encode(self, rows: Any, *, audio: str = "audio", text: str = "text") -> Any:
-        """``audio`` holds paths of WAV files, or an ``array`` and a ``sampling_rate`` each."""
+    def encode(self, rows: Iterable[Row], *, audio: str = "audio", text: str = "text") -> Any:
+        """Add each clip's features, and its transcript as labels.
+
+        Args:
+            rows: A list of dicts, or one split of a data set.
+            audio: The column of clips: paths of WAV files, or dicts with an ``array`` and a
+                ``sampling_rate``. It is left out of the result.
+            text: The column of transcripts.
+
+        Returns:
+            The rows, with their ids and other columns. A ``datasets`` object stays one.
+
+        Raises:
+            UnlearnError: If a column is missing, a clip cannot be read, or a text is blank.
+        """
         extractor = self._require_processor().feature_extractor
         rate = extractor.sampling_rate
 
@@ -60,7 +91,7 @@ class SpeechTask(TokenTask):
 
         return encoded(rows, encode_row, [audio, text], bulky=[audio])
 
-    def score(self, model: Any, batch: Any) -> SampleScores:
+    def score(self, model: nn.Module, batch: Batch) -> SampleScores:
         scores = super().score(model, batch)
         if not self.transcribes or self.processor is None:
             return scores
@@ -72,12 +103,23 @@ class SpeechTask(TokenTask):
             scores.loss, errors / words, WORD_ERROR_RATE, weight=words, attacks=scores.attacks
         )
 
-    def transcribe(self, model: Any, loader: Any) -> list[str]:
-        """The model's transcript of every clip in the loader."""
+    def transcribe(self, model: nn.Module, loader: Iterable[Batch]) -> list[str]:
+        """Transcribe every clip in a loader.
+
+        Args:
+            model: Whisper, a module around it, or an ensemble of those.
+            loader: Batches from ``loader``.
+
+        Returns:
+            The transcript of each clip, in order.
+
+        Raises:
+            UnlearnError: If the task has no processor.
+        """
         with in_eval_mode([model]):
             return [text for batch in loader for text in self._heard(model, prepared(model, batch))]
 
-    def with_answers(self, batch: Any, answers: Sequence[str]) -> dict[str, Any]:
+    def with_answers(self, batch: Batch, answers: Sequence[str]) -> dict[str, Any]:
         rows = [self._transcript(answer) for answer in answers]
         fills = {"decoder_input_ids": pad_token_of(self.tokenizer), "labels": IGNORED}
         return dict(batch) | {
@@ -86,8 +128,8 @@ class SpeechTask(TokenTask):
         }
 
     @torch.no_grad()
-    def _heard(self, model: Any, batch: Any) -> list[str]:
-        inner = without_peft(model_in(model))
+    def _heard(self, model: nn.Module, batch: Batch) -> list[str]:
+        inner = transformer_in(model)
         # Whisper adds its opening tokens to max_length, and warns in each batch of max_new_tokens.
         options = {"max_length": self.max_new_tokens, "max_new_tokens": None}
         if getattr(inner.generation_config, "is_multilingual", False):
@@ -99,17 +141,25 @@ class SpeechTask(TokenTask):
     def _transcript(self, text: str) -> dict[str, list[int]]:
         # Whisper's transcripts start with a space.
         tokens = self.tokenizer(f" {text.strip()}")["input_ids"]
-        opening = len(self.tokenizer.prefix_tokens)
-        labels = [IGNORED] * (opening - 1) + tokens[opening:]
+        fit_start = len(self.tokenizer.prefix_tokens)
+        labels = [IGNORED] * (fit_start - 1) + tokens[fit_start:]
         return {"decoder_input_ids": tokens[:-1], "labels": labels}
 
 
-def shorten_whisper(model: Any, processor: Any, seconds: int) -> None:
-    """Make both take clips of ``seconds`` in place of 30, which is that much quicker.
+def shorten_whisper(model: nn.Module, processor: WhisperProcessor, seconds: int) -> None:
+    """Make Whisper take clips shorter than 30 seconds, which is that much quicker.
 
     The shorter model needs some fine-tuning. It is saved and loaded like any other.
+
+    Args:
+        model: Whisper, or a module around it. It is changed in place.
+        processor: Its processor, which is changed in place too.
+        seconds: The new length of a clip.
+
+    Raises:
+        UnlearnError: If ``seconds`` is no whole number from 1 to the present length.
     """
-    whisper, extractor = without_peft(model_in(model)), processor.feature_extractor
+    whisper, extractor = transformer_in(model), processor.feature_extractor
     if not (isinstance(seconds, int) and 1 <= seconds <= extractor.chunk_length):
         raise UnlearnError(
             f"seconds={seconds!r} cannot be used. Pass a whole number from 1 to "

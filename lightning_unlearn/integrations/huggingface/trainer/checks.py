@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.record_checks import check_ids
+from lightning_unlearn._lightning.settings import check_conditions, refuse_changed
+from lightning_unlearn._weights.stored import Start, check_architecture
 from lightning_unlearn.errors import counted
-from lightning_unlearn.integrations.huggingface.trainer.data import census_of
-from lightning_unlearn.integrations.huggingface.trainer.fit import describe_arguments
+from lightning_unlearn.integrations.huggingface.trainer.data import fit_data_of
+from lightning_unlearn.integrations.huggingface.trainer.fit import (
+    describe_arguments,
+    describe_environment,
+)
 from lightning_unlearn.store.numbers import union, without
 from lightning_unlearn.store.registry import UNKNOWN
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.preflight import check_ids
-from lightning_unlearn.training.settings import refuse_changed
-from lightning_unlearn.training.stored_weights import Start, check_architecture
 
 
 def check_against_record(job: Job, trainer: Any, start: Start) -> None:
@@ -19,21 +22,23 @@ def check_against_record(job: Job, trainer: Any, start: Start) -> None:
         check_architecture(job.module, start.state, job.record.label)
         recorded = job.record.recipe["arguments"]
         refuse_changed("The Trainer", recorded, describe_arguments(trainer), job.findings)
+        environment = job.record.recipe["environment"]
+        check_conditions(environment, describe_environment(trainer), job.findings)
         check_ids(job)
-        job.census.require_rows(job.erased)
+        job.fit_data.require_rows(job.erased)
         _check_rows(job, trainer)
 
 
 def _check_rows(job: Job, trainer: Any) -> None:
     last = job.trained_runs[-1]
-    census = census_of(job.store, job.tracking.naming, trainer)
+    fit_data = fit_data_of(job.store, job.tracker.id_columns, trainer)
     for use in ("train", "validate") if last.steered else ("train",):
-        if (offered := census.members(use, job.erased)) is None or last.members is None:
+        if (offered := fit_data.members(use, job.erased)) is None or last.members is None:
             continue
         recorded = job.store.lineage.members(last, use)
         differing = union([without(recorded, offered), without(offered, recorded)])
         rows = len(without(differing, job.erased.samples))
-        catalogue = census.catalogue if use == "train" else census.val_catalogue
+        catalogue = fit_data.catalogue if use == "train" else fit_data.val_catalogue
         if catalogue:
             rows += int(((catalogue.numbers == UNKNOWN) & ~catalogue.barred(job.erased)).sum())
         if rows:

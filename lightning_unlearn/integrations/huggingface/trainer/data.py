@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from lightning_unlearn._data.batch_log import BatchLog
+from lightning_unlearn._data.catalogue import IdColumns
+from lightning_unlearn._data.fit_data import FitData
+from lightning_unlearn._data.loaders import is_stream
+from lightning_unlearn._data.streams import Gate
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.huggingface.internals import fresh_loaders, kept_columns
 from lightning_unlearn.integrations.huggingface.models import without_peft
 from lightning_unlearn.store import Erased, Store
-from lightning_unlearn.training.batch_log import BatchLog
-from lightning_unlearn.training.census import Census, Naming
-from lightning_unlearn.training.loaders import is_stream
-from lightning_unlearn.training.streams import Gate
 
 _LABELS = ("label", "label_ids")
 
@@ -27,7 +29,7 @@ def loaders_of(trainer: Any) -> tuple[DataLoader[Any], list[DataLoader[Any]]]:
     args, evaluated = trainer.args, trainer.eval_dataset
     datasets = evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]
     wanted = {*inspect.signature(without_peft(trainer.model).forward).parameters, *_LABELS}
-    wanted |= {*trainer.label_names, *(trainer._signature_columns or ())}
+    wanted |= {*trainer.label_names, *kept_columns(trainer)}
 
     def collate(rows: list[Any]) -> Any:
         if args.remove_unused_columns and isinstance(rows[0], Mapping):
@@ -41,44 +43,45 @@ def loaders_of(trainer: Any) -> tuple[DataLoader[Any], list[DataLoader[Any]]]:
     ]
 
 
-def census_of(store: Store, naming: Naming, trainer: Any) -> Census:
+def fit_data_of(store: Store, id_columns: IdColumns, trainer: Any) -> FitData:
     train, validation = loaders_of(trainer)
-    census = Census(store, naming, train)
+    fit_data = FitData(store, id_columns, train)
     if validation and trainer.args.eval_strategy != "no":
-        census.add_validation(validation)
-    if trainer.args.dataloader_num_workers and any(map(is_stream, [train, *census.val])):
+        fit_data.add_validation(validation)
+    if trainer.args.dataloader_num_workers and any(map(is_stream, [train, *fit_data.val])):
         raise UnlearnError(
             "A stream's rows cannot be recorded from a loader's workers. Set "
             "dataloader_num_workers=0, or use a dataset that does not stream."
         )
-    return census
+    return fit_data
 
 
-def without_erased(trainer: Any, census: Census, erased: Erased, log: BatchLog) -> dict[str, Any]:
+def without_erased(
+    trainer: Any, fit_data: FitData, erased: Erased, log: BatchLog
+) -> dict[str, Any]:
     """The Trainer's attributes for one fit. A stream tells ``log`` each row that it yields."""
 
     def kept(loader: Any, use: Any) -> Any:
         dataset = loader.dataset
         if is_stream(loader):
-            gate = census.gate(use, erased)
+            gate = fit_data.gate(use, erased)
             return dataset if gate is None else _RecordedStream(dataset, gate, log, use)
-        mask = census.kept(loader, erased)
+        mask = fit_data.kept(loader, erased)
         rows = np.flatnonzero(mask).tolist()
         if mask.all():
             return dataset
         is_arrow = hasattr(dataset, "cache_files")
         return dataset.select(rows, keep_in_memory=True) if is_arrow else Subset(dataset, rows)
 
-    attributes = {"train_dataset": kept(census.train[0], "train")}
-    if validation := [kept(loader, "validate") for loader in census.val]:
+    attributes = {"train_dataset": kept(fit_data.train[0], "train")}
+    if validation := [kept(loader, "validate") for loader in fit_data.val]:
         named = trainer.eval_dataset
         attributes["eval_dataset"] = (
             dict(zip(named, validation, strict=True))
             if isinstance(named, Mapping)
             else validation[0]
         )
-    # Loaders with persistent workers are kept between fits.
-    return attributes | {"_eval_dataloaders": {}}
+    return attributes | fresh_loaders()
 
 
 class _RecordedStream(IterableDataset[Any]):

@@ -6,27 +6,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_unlearn._data.admission import Admission
+from lightning_unlearn._data.batch_log import BatchLog
+from lightning_unlearn._data.spot_check import describe_rows
+from lightning_unlearn._learners.fit_start import UNCHECKED
+from lightning_unlearn._learners.random_state import OTHER_RANKS
+from lightning_unlearn._learners.tracker import Tracker
+from lightning_unlearn._lightning.settings import describe_machine
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.randomness import global_state, restore_global_state
+from lightning_unlearn._weights.inheritance import describe_inheritance
+from lightning_unlearn._weights.state_files import to_bytes
+from lightning_unlearn._weights.stored import Start, copied, save_weights, sight, state_of
+from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.errors import UnlearnError, warn
-from lightning_unlearn.functional.tree import to_bytes
+from lightning_unlearn.integrations.huggingface.internals import is_logger
 from lightning_unlearn.integrations.huggingface.models import library
-from lightning_unlearn.integrations.huggingface.trainer.data import census_of, without_erased
+from lightning_unlearn.integrations.huggingface.trainer.data import fit_data_of, without_erased
 from lightning_unlearn.requests.plain import plain
-from lightning_unlearn.requests.sweep import START
-from lightning_unlearn.store import Model, Run, Store
+from lightning_unlearn.store import Model, RunRecord, Store
 from lightning_unlearn.store.numbers import NO_NUMBERS, pack_set
-from lightning_unlearn.store.recording import check_name
-from lightning_unlearn.training.admission import Admission
-from lightning_unlearn.training.batch_log import BatchLog
-from lightning_unlearn.training.guard import refuse_tainted, sources_of
-from lightning_unlearn.training.inheritance import describe_inheritance
-from lightning_unlearn.training.opening import UNCHECKED
-from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.randomness import global_state, restore_global_state
-from lightning_unlearn.training.recorded_fit import OTHER_RANKS, RANDOM
-from lightning_unlearn.training.settings import describe_machine
-from lightning_unlearn.training.spot_check import describe_rows
-from lightning_unlearn.training.stored_weights import Start, copied, save_weights, sight, state_of
-from lightning_unlearn.training.tracking import Tracking
+from lightning_unlearn.store.record_writer import check_name
+from lightning_unlearn.store.roles import RANDOM, START
 
 KIND = "transformers"
 _UNKNOWN_CHECKPOINT = "it was resumed from a checkpoint whose training this store did not record"
@@ -51,7 +52,7 @@ def describe_arguments(trainer: Any) -> dict[str, Any]:
 
 def describe_environment(trainer: Any) -> dict[str, Any]:
     """What else can move the bits, so that a replay that differs in it shows nothing."""
-    callbacks = {type(c).__name__ for c in trainer.callback_handler.callbacks if not reports(c)}
+    callbacks = {type(c).__name__ for c in trainer.callback_handler.callbacks if not is_logger(c)}
     return describe_machine(trainer.args.device) | {
         "transformers": library("transformers").__version__,
         **{name: getattr(trainer.args, name) for name in _INCIDENTAL},
@@ -59,13 +60,8 @@ def describe_environment(trainer: Any) -> dict[str, Any]:
     }
 
 
-def reports(callback: Any) -> bool:
-    """Whether it is one of the loggers that ``report_to`` adds."""
-    return type(callback).__module__.startswith("transformers.integrations")
-
-
 @dataclass
-class Redo:
+class RequestedTraining:
     """Makes a fit a request's draft, which the request then publishes."""
 
     request: int
@@ -77,7 +73,7 @@ class Redo:
 
 class TrainerFit:
     def __init__(
-        self, store: Store, tracking: Tracking, trainer: Any, redo: Redo | None = None
+        self, store: Store, tracker: Tracker, trainer: Any, redo: RequestedTraining | None = None
     ) -> None:
         if trainer.args.world_size > 1:
             raise UnlearnError(
@@ -85,12 +81,12 @@ class TrainerFit:
                 "records only one. Train in one process, or with HFModule under Lightning."
             )
         self.store, self._trainer, self._redo = store, trainer, redo
-        self._name = redo.replaces.name if redo else tracking.name
+        self._name = redo.replaces.name if redo else tracker.name
         check_name(self._name)
-        self._census = census_of(store, tracking.naming, trainer)
-        self._erased = Admission(quiet=redo is not None)(self._census)
+        self._fit_data = fit_data_of(store, tracker.id_columns, trainer)
+        self._erased = Admission(quiet=redo is not None)(self._fit_data)
         self._log, self._start = BatchLog(), Start()
-        self._run: Run | None = None
+        self._run: RunRecord | None = None
         self.model: Model
         self.weights: str
 
@@ -99,7 +95,9 @@ class TrainerFit:
         # The sampler takes its seed before training begins.
         self._rewind()
         try:
-            with patched(trainer, **without_erased(trainer, self._census, self._erased, self._log)):
+            with patched(
+                trainer, **without_erased(trainer, self._fit_data, self._erased, self._log)
+            ):
                 output = train()
         except BaseException:
             # The weights in memory may be used again, so they must be recognisable.
@@ -125,22 +123,22 @@ class TrainerFit:
 
     def begin(self) -> None:
         """Once the model is built, and any checkpoint is loaded."""
-        store, census, erased = self.store, self._census, self._erased
+        store, fit_data, erased = self.store, self._fit_data, self._erased
         if self._run:
             # The Trainer starts again by itself, as after finding a batch size.
             return
         self._rewind()
-        members = census.members("train", erased)
+        members = fit_data.members("train", erased)
         offered = pack_set(NO_NUMBERS if members is None else members)
         with store.journal.transaction():
             self._begin_model()
             self._run = store.recording.begin_run(
                 self.model,
                 members=members,
-                val_members=census.members("validate", erased),
+                val_members=fit_data.members("validate", erased),
                 plan=hashlib.sha256(offered).hexdigest(),
             )
-            if census.val and self._trainer.args.metric_for_best_model:
+            if fit_data.val and self._trainer.args.metric_for_best_model:
                 store.recording.mark_steered(self._run)
         self._start.forget_values()
 
@@ -157,7 +155,7 @@ class TrainerFit:
             restore_global_state(self._redo.random)
 
     def _begin_model(self) -> None:
-        store, census, redo = self.store, self._census, self._redo
+        store, fit_data, redo = self.store, self._fit_data, self._redo
         random = to_bytes({"global": global_state(), OTHER_RANKS: []})
         start = Start(copied(state_of(self._trainer.model)))
         sources = sources_of(store, start.state)
@@ -166,9 +164,9 @@ class TrainerFit:
         recipe = {
             "arguments": describe_arguments(self._trainer),
             "environment": describe_environment(self._trainer),
-            "rows": describe_rows(store, census.catalogue, self._erased),
-            "subjects": census.naming.subjects is not None,
-            UNCHECKED: not census.validation_is_checked,
+            "rows": describe_rows(store, fit_data.catalogue, self._erased),
+            "subjects": fit_data.id_columns.subjects is not None,
+            UNCHECKED: not fit_data.validation_is_checked,
         }
         resumed = self._trainer.state.global_step > 0
         models = [store.lineage.model(number) for number in sorted(parents)]
@@ -212,7 +210,7 @@ class TrainerFit:
         )
         self._start = Start.of(store, self.model)
 
-    def _finish(self, run: Run, weights: str | None) -> None:
+    def _finish(self, run: RunRecord, weights: str | None) -> None:
         lineage, recording = self.store.lineage, self.store.recording
         self._log.write(self.store, run)
         if len(members := lineage.members(run)):

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_unlearn._data.batch_log import BatchLog
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._lightning.settings import differences
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.randomness import isolated, restore_global_state
+from lightning_unlearn._weights.hashes import weights_hash
+from lightning_unlearn._weights.stored import Start, put_weights, read_file, state_of
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.replay import Replay
 from lightning_unlearn.audit.replayed_runs import other_weights, require_determinism, threads_of
-from lightning_unlearn.functional.weights import weights_hash
 from lightning_unlearn.integrations.huggingface.trainer.checks import check_against_record
-from lightning_unlearn.integrations.huggingface.trainer.data import census_of, without_erased
+from lightning_unlearn.integrations.huggingface.trainer.data import fit_data_of, without_erased
 from lightning_unlearn.integrations.huggingface.trainer.fit import KIND, describe_environment
-from lightning_unlearn.store import Run
-from lightning_unlearn.training.batch_log import BatchLog
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.randomness import isolated, restore_global_state
-from lightning_unlearn.training.recorded_fit import RANDOM
-from lightning_unlearn.training.settings import differences
-from lightning_unlearn.training.stored_weights import Start, put_weights, read_file, state_of
+from lightning_unlearn.store import Model, RunRecord
+from lightning_unlearn.store.roles import RANDOM
 
 
 @dataclass
@@ -29,18 +29,20 @@ class TrainerReplay(Replay):
         train: Runs ``original`` without our callback. Its argument is called as training begins.
     """
 
-    kinds = (KIND,)
     compared = "weights"
 
     original: Any = field(kw_only=True)
     train: Callable[[Callable[[], None]], None] = field(kw_only=True)
+
+    def replays(self, model: Model) -> bool:
+        return model.kind == KIND and len(model.runs) == 1
 
     def check_setup(self, job: Job) -> None:
         check_against_record(job, self.original, Start.of(job.store, job.record))
         if refusals := list(dict.fromkeys(job.findings.refusals)):
             raise self._mismatch(job, " ".join(refusals))
 
-    def train_again(self, job: Job, runs: list[Run], drawn: set[int]) -> None:
+    def train_again(self, job: Job, runs: list[RunRecord], drawn: set[int]) -> None:
         with threads_of(job.record):
             if (weights := self._weights(job)) != runs[0].weights:
                 finding = self._mismatch(job, other_weights(runs[0], weights))
@@ -49,8 +51,8 @@ class TrainerReplay(Replay):
     def _weights(self, job: Job) -> str:
         store, trainer = job.store, self.original
         random = read_file(store, job.record, RANDOM)["global"]
-        census = census_of(store, job.tracking.naming, trainer)
-        datasets = without_erased(trainer, census, job.erased, BatchLog())
+        fit_data = fit_data_of(store, job.tracker.id_columns, trainer)
+        datasets = without_erased(trainer, fit_data, job.erased, BatchLog())
         put_weights(job.module, Start.of(store, job.record).state)
         with isolated(), patched(trainer, **datasets):
             # The sampler takes its seed before training begins.

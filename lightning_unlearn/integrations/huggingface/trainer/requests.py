@@ -6,13 +6,26 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.learner import Learner
+from lightning_unlearn._learners.plain.redo import was_on_offer
+from lightning_unlearn._learners.redo import Cost, Redo, Retrained
+from lightning_unlearn._learners.tracker import Tracker
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.randomness import isolated
+from lightning_unlearn._weights.stored import (
+    copied,
+    put_weights,
+    read_file,
+    state_of,
+)
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.huggingface.tasks import task_for
 from lightning_unlearn.integrations.huggingface.trainer.checks import check_against_record
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.fit import (
     KIND,
-    Redo,
+    RequestedTraining,
     TrainerFit,
 )
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import (
@@ -21,29 +34,17 @@ from lightning_unlearn.integrations.huggingface.trainer.stand_ins import (
 )
 from lightning_unlearn.loop import UnlearnLoop
 from lightning_unlearn.methods import Retrain, resolve_method
-from lightning_unlearn.methods.base import Work
-from lightning_unlearn.methods.exact import FitWork
 from lightning_unlearn.requests import UnlearnResult
-from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store import Store
 from lightning_unlearn.store.numbers import without
-from lightning_unlearn.training.job import Job
-from lightning_unlearn.training.patching import patched
-from lightning_unlearn.training.randomness import isolated
-from lightning_unlearn.training.recorded_fit import RANDOM
-from lightning_unlearn.training.stored_weights import (
-    copied,
-    put_weights,
-    read_file,
-    state_of,
-)
-from lightning_unlearn.training.tracking import Tracking
+from lightning_unlearn.store.roles import RANDOM
 
-Refit = Callable[[Store, Redo], TrainerFit]
+Refit = Callable[[Store, RequestedTraining], TrainerFit]
 """Runs the Trainer as it was when it was built."""
 
 
 def serve(
-    trainer: Any, tracking: Tracking, refit: Refit, ids: Any, method: Any, **options: Any
+    trainer: Any, tracker: Tracker, refit: Refit, ids: Any, method: Any, **options: Any
 ) -> UnlearnResult:
     if given := sorted(options.keys() & {"model", "train_dataloaders", "datamodule"}):
         raise UnlearnError(
@@ -68,7 +69,7 @@ def serve(
     elif options.get("task") is None:
         options["task"] = task_for(trainer.model, trainer.processing_class)
     data: dict[str, Any] = {"train_dataloaders": train, "val_dataloaders": validation or None}
-    loop = UnlearnLoop(lightning_trainer(trainer, tracking))
+    loop = UnlearnLoop(lightning_trainer(trainer, tracker))
     result = loop.run(ids, method=chosen, model=AsLightning(trainer.model), **data | options)
     result.model = None if result.model is None else trainer.model
     return result
@@ -81,45 +82,47 @@ class _Retrain(Retrain):
         self.trainer: Any = None
         self.refit: Refit
 
-    def prepare(self, job: Job) -> Work:
-        return _RefitWork(job, self, afresh=self.start == "given")
+    def redo(self, job: Job) -> Redo:
+        if job.record.kind != KIND:
+            return Learner().redo(job, afresh=False, everything=True)
+        return _TrainerRedo(job, self)
 
 
-class _RefitWork(FitWork):
-    kinds = (KIND,)
-    method: _Retrain
+class _TrainerRedo(Redo):
+    def __init__(self, job: Job, method: _Retrain) -> None:
+        super().__init__(job, afresh=method.start == "given", everything=True)
+        self.method = method
 
-    def check(self) -> None:
-        job = self.job
-        self.choose_start()
+    def is_needed(self) -> bool:
+        return was_on_offer(self.job)
+
+    def check_set_up(self) -> None:
         if not self.afresh:
-            check_against_record(job, self.method.trainer, self.start)
-        self.settle()
-        lineage, runs = job.store.lineage, job.trained_runs
-        self.service.samples_full = sum(run.samples_trained for run in runs)
-        used = lineage.used(runs[-1])
-        share = len(without(used, job.erased.samples)) / max(len(used), 1)
-        self.service.samples_retrained = round(self.service.samples_full * share)
+            check_against_record(self.job, self.method.trainer, self.origin.start)
 
-    def train(self) -> Model:
+    def plan(self) -> Cost:
+        job = self.job
+        used = job.store.lineage.used(job.trained_runs[-1])
+        return Cost(round(job.visits * len(without(used, job.erased.samples)) / max(len(used), 1)))
+
+    def train(self, request: int) -> Retrained:
         job, trainer = self.job, self.method.trainer
         random = None if self.afresh else read_file(job.store, job.record, RANDOM)["global"]
-        redo = Redo(self.request, job.record, self.parents, self.inherited, random)
+        redo = RequestedTraining(
+            request, job.record, self.origin.parents, self.origin.inherited, random
+        )
         # The Trainer would overwrite the user's checkpoints, and delete the older ones.
-        folder = Path(trainer.args.output_dir) / f"request-{self.request}"
+        folder = Path(trainer.args.output_dir) / f"request-{request}"
         own = {"output_dir": str(_unused(folder)), "push_to_hub": False}
         before = copied(state_of(job.module))
         try:
-            put_weights(job.module, self.start.state)
+            put_weights(job.module, self.origin.start.state)
             with isolated(), patched(trainer.args, **own), patched(trainer, model_init=None):
                 fit = self.method.refit(job.store, redo)
         finally:
             # The model gets the new weights only when they are published.
             put_weights(job.module, before)
-        self.service.weights_after = fit.weights
-        runs = job.store.lineage.runs(fit.model)
-        self.service.samples_retrained = sum(run.samples_trained for run in runs)
-        return fit.model
+        return Retrained(fit.model, fit.weights)
 
 
 def _unused(folder: Path) -> Path:

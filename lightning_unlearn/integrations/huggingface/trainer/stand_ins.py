@@ -4,8 +4,9 @@ from typing import Any
 
 import lightning as L
 
+from lightning_unlearn._learners.tracker import Tracker
+from lightning_unlearn._runtime.internals import share_layers
 from lightning_unlearn.callbacks import LineageCallback
-from lightning_unlearn.training.tracking import Tracking
 
 
 class AsLightning(L.LightningModule):
@@ -13,20 +14,20 @@ class AsLightning(L.LightningModule):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(model)[name] for name in shared}, stands_for=model)
+        share_layers(self, model)
+        vars(self)["stands_for"] = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["stands_for"](*args, **kwargs)
 
 
-def lightning_trainer(trainer: Any, tracking: Tracking) -> L.Trainer:
+def lightning_trainer(trainer: Any, tracker: Tracker) -> L.Trainer:
     args, device = trainer.args, next(trainer.model.parameters()).device
     return L.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         precision="bf16-mixed" if args.bf16 else "32-true",
-        callbacks=[LineageCallback(tracking.folder, name=tracking.name, **vars(tracking.naming))],
+        callbacks=[LineageCallback(tracker.folder, name=tracker.name, **vars(tracker.id_columns))],
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,

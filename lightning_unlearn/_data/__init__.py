@@ -1,0 +1,1 @@
+"""Rows, their ids, and the loaders and streams that yield them."""

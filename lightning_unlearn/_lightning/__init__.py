@@ -1,0 +1,1 @@
+"""Working with a user's Trainer: child Trainers, checkpoints, settings and hooks."""

@@ -1,0 +1,131 @@
+"""Watching the checkpoints that a Trainer saves and loads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_unlearn._lightning import internals
+from lightning_unlearn._lightning.packages import classes
+from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._weights.stored import Start, sight
+from lightning_unlearn._weights.taint import (
+    STAMP,
+    STATE_KEYS,
+    models_in,
+    refuse_tainted,
+    stamped_model,
+)
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store import Model, RunRecord, Store
+
+
+@dataclass
+class Training:
+    """The run whose checkpoints are being saved. ``before_save`` brings its record up to date."""
+
+    model: Model
+    start: Start
+    before_save: Callable[[], None]
+    only_run: RunRecord | None = None
+
+
+class CheckpointWatch:
+    """Stays on the strategy after a fit, since ``trainer.save_checkpoint`` calls no hook."""
+
+    def __init__(self, store: Store, strategy: Any, sharded: bool) -> None:
+        self.store, self._strategy, self._sharded = store, strategy, sharded
+        self.training: Training | None = None
+        self.loaded = self.is_fitting = False
+        self.loaded_model: int | None = None
+        self.loaded_path = ""
+        self.checkpoint: dict[str, Any] | None = None
+        """The loaded one, until the fit has recorded it."""
+        self.saved: dict[str, str | None] = {}
+        """The paths that were saved, with the weights' hash if that was during training."""
+        self._unwritten: list[tuple[Any, Model, RunRecord | None]] = []
+
+    @classmethod
+    def on(cls, trainer: Trainer, store: Store, *, sharded: bool = False) -> "CheckpointWatch":
+        """``sharded`` where the model is an ensemble, which no checkpoint can stand in for."""
+        watch = cls(store, trainer.strategy, sharded)
+        internals.choose_checkpoint_with(trainer, _no_checkpoint if sharded else None)
+        internals.route_checkpoints(trainer, watch.save, watch.load)
+        return watch
+
+    def load(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Refuses before the module is touched, which ``on_load_checkpoint`` could not."""
+        store, strategy = self.store, self._strategy
+        if self._sharded:
+            _no_checkpoint(None, path)
+        store.journal.refresh()
+        try:
+            checkpoint: dict[str, Any] = type(strategy).load_checkpoint(
+                strategy, path, *args, **kwargs
+            )
+        except FileNotFoundError as error:
+            if not any(artifact.purged for artifact in store.records.artifacts.values()):
+                raise
+            raise UnlearnError(
+                f"The checkpoint {path} is gone; it may have been purged for holding erased "
+                "samples. Use the unlearned weights: load(store, model)."
+            ) from error
+        if str(path) in self.saved and self.saved[str(path)] is None and self.is_fitting:
+            # A finder of the learning rate or the batch size puts back what it had just saved.
+            return checkpoint
+        models = models_in(store, checkpoint)
+        refuse_tainted(store, models, f"The checkpoint {path}")
+        self.loaded, self.checkpoint = True, checkpoint if self.is_fitting else None
+        self.loaded_path = str(path)
+        self.loaded_model = stamped_model(store, checkpoint) or max(models, default=None)
+        return checkpoint
+
+    def save(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        store, strategy, training = self.store, self._strategy, self.training
+        if training:
+            models, run = [training.model], training.only_run
+            # The record comes first: a crash must not leave a checkpoint that it cannot explain.
+            training.before_save()
+            for key in checkpoint.keys() & STATE_KEYS if strategy.is_global_zero else ():
+                weights = sight(store, training.model, checkpoint[key], training.start, final=False)
+                if key == "state_dict":
+                    self.saved[str(filepath)] = weights
+        else:
+            self.saved[str(filepath)] = None
+            store.journal.refresh()
+            models, run = (
+                [store.lineage.model(n) for n in sorted(models_in(store, checkpoint))],
+                None,
+            )
+        if models:
+            checkpoint[STAMP] = {"store": store.records.identity["id"], "model": models[-1].id}
+        type(strategy).save_checkpoint(strategy, checkpoint, filepath, *args, **kwargs)
+        self._unwritten += [(filepath, model, run) for model in models]
+        if not (
+            training and isinstance(strategy.checkpoint_io, classes("plugins.AsyncCheckpointIO"))
+        ):
+            self.record_files()
+
+    def record_files(self) -> None:
+        """Call it again after a fit, for the files that were written in the background."""
+        files, self._unwritten = self._unwritten, []
+        for path, model, run in files if self._strategy.is_global_zero else ():
+            where = path if "://" in str(path) else Path(path).resolve()
+            ranks_of(self.store).record(_add_artifact, self.store, where, model, run)
+
+
+def _add_artifact(store: Store, path: str | Path, model: Model, run: RunRecord | None) -> None:
+    if isinstance(path, str) or path.is_file():
+        store.artifacts.add(path, model, run)
+
+
+def _no_checkpoint(stage: Any, path: Any, **details: Any) -> None:
+    """Also stops ``trainer.test()`` from picking the best checkpoint of the last shard."""
+    if path is not None:
+        raise UnlearnError(
+            f"ckpt_path={str(path)!r} cannot be used with SISA: a checkpoint holds one shard at "
+            "most, perhaps with erased samples, and the ensemble lives in the store. Leave "
+            "ckpt_path out, or call load(store, model)."
+        )

@@ -1,0 +1,59 @@
+"""Serving ``lightning.pytorch`` and ``pytorch_lightning``, whose classes are distinct."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+import pytorch_lightning
+
+from lightning_unlearn.errors import UnlearnError
+
+PACKAGES = (lightning.pytorch, pytorch_lightning)
+
+if TYPE_CHECKING:
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that the Trainers of both packages accept."""
+
+
+def classes(*paths: str) -> tuple[type, ...]:
+    """Both packages' classes at paths such as ``"callbacks.Timer"``, for ``isinstance``."""
+    return tuple(_resolve(package.__name__, path) for package in PACKAGES for path in paths)
+
+
+def from_package_of(trainer: object, path: str) -> Any:
+    for package in PACKAGES:
+        if isinstance(trainer, package.Trainer):
+            return _resolve(package.__name__, path)
+    raise UnlearnError(f"Expected a Lightning Trainer, not a {type(trainer).__name__}.")
+
+
+def callbacks_of(trainer: lightning.pytorch.Trainer) -> list[Any]:
+    """A connector sets ``trainer.callbacks``, so type checkers do not know of it."""
+    return list(vars(trainer)["callbacks"])
+
+
+def _resolve(package: str, path: str) -> Any:
+    module, _, name = f"{package}.{path}".rpartition(".")
+    return getattr(import_module(module), name)
+
+
+def require_supported_strategy(trainer: lightning.pytorch.Trainer) -> None:
+    """Others split or wrap the weights, so that no rank holds a model that can be hashed."""
+    strategy = trainer.strategy
+    is_single = isinstance(strategy, classes("strategies.SingleDeviceStrategy"))
+    if not (is_single or type(strategy) in classes("strategies.DDPStrategy")):
+        raise UnlearnError(
+            f"The strategy {type(strategy).__name__} is not supported: lineage needs the whole "
+            "model on every rank. Use one device, or strategy='ddp' or 'ddp_spawn'."
+        )
+
+
+def require_one_process(trainer: lightning.pytorch.Trainer) -> None:
+    if not isinstance(trainer.strategy, classes("strategies.SingleDeviceStrategy")):
+        raise UnlearnError(
+            f"The strategy {type(trainer.strategy).__name__} is not supported here: this runs in "
+            "one process on one device. Use Trainer(devices=1, strategy='auto')."
+        )

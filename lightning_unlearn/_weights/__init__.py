@@ -1,0 +1,1 @@
+"""Weights: hashing, saving, loading, and recognising them again."""

@@ -1,0 +1,123 @@
+"""Starting weights that came from other recorded models, and renewing them after a request."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_unlearn._weights.hashes import State
+from lightning_unlearn._weights.stored import Start, is_distinctive, published_state
+from lightning_unlearn._weights.taint import refuse_tainted, sources_of
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.requests.findings import Findings
+from lightning_unlearn.store import Erased, Model, Store
+from lightning_unlearn.store.sightings import Source
+
+_AFRESH = "train from a newly built module with method=Retrain(start='given')"
+
+
+def describe_inheritance(state: State, sources: Mapping[str, Source]) -> dict[str, list[Any]]:
+    """For each inherited tensor: its model, its name there, and whether that was final."""
+    inherited = {name: [s.model, s.name, s.final] for name, s in sources.items()}
+    by_layer = {name.rpartition(".")[0]: source for name, source in sources.items()}
+    for name, value in state.items():
+        layer, _, leaf = name.rpartition(".")
+        # A counter cannot be recognised alone; it goes with its layer, unless it was reset.
+        if (
+            layer in by_layer
+            and isinstance(value, Tensor)
+            and not is_distinctive(value)
+            and value.any()
+        ):
+            source = by_layer[layer]
+            theirs = ".".join(filter(None, (source.name.rpartition(".")[0], leaf)))
+            inherited[name] = [source.model, theirs, source.final]
+    return inherited
+
+
+@dataclass
+class Origin:
+    """Where a retraining starts.
+
+    Attributes:
+        parents: The recorded models that some of the starting tensors came from.
+        inherited: Those tensors, as :func:`describe_inheritance` gives them.
+        renewed: Whether the start is another than the recorded training had.
+    """
+
+    start: Start
+    parents: list[int]
+    inherited: dict[str, list[Any]]
+    renewed: bool
+
+
+def given_origin(store: Store, state: State, erased: Erased, findings: Findings) -> Origin:
+    """A start that the user built anew. It is refused if it holds tainted weights."""
+    sources = sources_of(store, state)
+    parents = sorted({source.model for source in sources.values()})
+    with findings.collecting():
+        refuse_tainted(store, parents, "The given weights", erased, exact=True)
+    return Origin(Start(state), parents, describe_inheritance(state, sources), renewed=True)
+
+
+def recorded_origin(
+    store: Store, model: Model, erased: Erased, findings: Findings, coming: Collection[int] = ()
+) -> Origin:
+    """The recorded start, with the tensors of tainted parents taken from their successors.
+
+    ``coming`` are parents that are about to be rebuilt, so that only a plan can be made yet.
+    """
+    lineage = store.lineage
+    origin = Origin(
+        Start.of(store, model), [], dict(model.recipe.get("inherited", {})), renewed=False
+    )
+    if model.gap:
+        findings.refuse(
+            f"{model.label!r} cannot be retrained from its recorded start: {model.gap}. "
+            f"Retire it, or {_AFRESH}."
+        )
+    for parent in lineage.parents(model):
+        if lineage.latest(parent).id in coming:
+            origin.renewed = True
+        elif len(lineage.held(parent, erased, "exact")) or lineage.gap(parent):
+            with findings.collecting():
+                parent = _renew(origin, store, parent, model, erased, findings)
+        origin.parents.append(parent.id)
+    return origin
+
+
+def _renew(
+    origin: Origin, store: Store, old: Model, child: Model, erased: Erased, findings: Findings
+) -> Model:
+    lineage = store.lineage
+    new = lineage.latest(old)
+    about = f"{child.label!r} started from the model {new.label!r}"
+    if not new.live:
+        raise UnlearnError(
+            f"{about}, which saw erased samples and is retired, so it cannot be rebuilt. "
+            f"Instead, {_AFRESH}."
+        )
+    if len(lineage.held(new, erased, "exact")) or lineage.gap(new):
+        raise UnlearnError(
+            f"{about}, which still holds erased samples. Unlearn that parent first, exactly, "
+            f"with name={new.label!r} and its own Trainer and data; or {_AFRESH}."
+        )
+    theirs = published_state(store, new)
+    taken = {name: entry for name, entry in origin.inherited.items() if entry[0] == old.id}
+    if lost := [name for name, entry in taken.items() if entry[1] not in theirs]:
+        raise UnlearnError(
+            f"{about}, whose new weights have no match for {some(lost)}. Instead, {_AFRESH}."
+        )
+    if not all(final for _, _, final in taken.values()):
+        findings.warn(
+            f"{about} at a checkpoint. It now starts from that model's final weights, so the "
+            "samples are removed, but the bits may not equal a fresh run's."
+        )
+    state = dict(origin.start.state)
+    for name, (_, their_name, _) in taken.items():
+        if name in state:
+            state[name] = theirs[their_name].to(state[name].dtype)
+            origin.inherited[name] = [new.id, their_name, True]
+    origin.start, origin.renewed = Start(state), True
+    return new

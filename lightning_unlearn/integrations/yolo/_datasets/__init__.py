@@ -1,0 +1,1 @@
+"""Datasets and their versions. Nothing here needs torch or Ultralytics."""

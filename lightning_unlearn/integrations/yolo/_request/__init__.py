@@ -1,0 +1,1 @@
+"""Traces and requests, which join datasets and runs."""

@@ -1,0 +1,105 @@
+"""The calls into Ultralytics' public parts that need care. Importing this imports Ultralytics."""
+
+import io
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import torch
+import ultralytics
+from torch.utils.data import Dataset
+from ultralytics.engine.trainer import BaseTrainer
+from ultralytics.nn.tasks import BaseModel, torch_safe_load
+from ultralytics.utils import RANK
+from ultralytics.utils.patches import imread
+from ultralytics.utils.torch_utils import unwrap_model
+
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo import internals
+from lightning_unlearn.integrations.yolo._runs.recipes import OWN_TRAINERS
+from lightning_unlearn.store.files import explain_write_errors
+
+
+def is_first_process() -> bool:
+    return RANK in (-1, 0)
+
+
+def student_of(model: torch.nn.Module) -> BaseModel:
+    model = unwrap_model(model)
+    return getattr(model, "student_model", model)
+
+
+def own_trainer(task: str, name: str | None) -> type[BaseTrainer] | None:
+    """The trainer class of that name if it is one of Ultralytics'."""
+    if name is None:
+        return internals.task_class(task, "trainer")
+    module, _, attribute = name.partition(":")
+    if not module.startswith(OWN_TRAINERS) or not attribute.endswith("Trainer"):
+        return None
+    return getattr(import_module(module), attribute)
+
+
+def stale_pixel_caches(dataset: Dataset) -> Iterator[Path]:
+    """The ``.npy`` files that Ultralytics would read in place of an image that they are not of.
+
+    It compares modification times, which moving an older file over an image defeats.
+    """
+    for image, cache in internals.pixel_caches(dataset):
+        if not os.path.exists(cache):
+            continue
+        status = os.stat(image)
+        if status.st_mtime <= os.stat(cache).st_mtime <= status.st_ctime:
+            pixels = imread(image, internals.opencv_flag(dataset))
+            try:
+                cached = np.load(cache)
+            except (ValueError, EOFError):  # Ultralytics replaces a damaged one.
+                continue
+            if cached.shape[2:] == pixels.shape[2:] and not np.array_equal(cached, pixels):
+                yield cache
+
+
+def as_checkpoint(model: BaseModel) -> bytes:
+    copy = deepcopy(model).cpu()
+    copy.criterion = copy.args = None
+    buffer = io.BytesIO()
+    torch.save({"model": copy}, buffer)
+    return buffer.getvalue()
+
+
+@contextmanager
+def as_file(checkpoint: bytes, name: str) -> Iterator[Path]:
+    """A temporary file, since Ultralytics reads checkpoints only from paths."""
+    with explain_write_errors(tempfile.gettempdir()):
+        scratch = tempfile.TemporaryDirectory()
+    with scratch as folder:
+        path = Path(folder, f"{name}.pt")
+        with explain_write_errors(path):
+            path.write_bytes(checkpoint)
+        yield path
+
+
+def load_weights(path: Path, name: str) -> BaseModel:
+    """The model in a checkpoint, built only from the classes that Ultralytics allows."""
+    try:
+        content, _ = torch_safe_load(str(path), safe_only=True)
+    except (TypeError, RuntimeError, ImportError) as error:
+        raise UnlearnError(
+            f"{name} cannot be loaded without running code that its file names. If it has "
+            "classes of your own, allow them with torch.serialization.add_safe_globals([...])."
+        ) from error
+    return student_of(content.get("ema") or content["model"]).float().eval()
+
+
+def environment() -> dict[str, str | int]:
+    return {
+        "ultralytics": ultralytics.__version__,
+        "torch": str(torch.__version__),
+        "machine": platform.machine(),
+        "threads": torch.get_num_threads(),
+    }

@@ -1,1 +1,0 @@
-"""What the approximate methods share: their data, goals, guard and search for a step size."""

@@ -1,0 +1,247 @@
+"""Retraining the shards that held erased samples, each from its last clean stage."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lightning_unlearn._learners.fit_start import describe_set_up
+from lightning_unlearn._learners.isolation.compared_redo import ASSUMED, ComparedRedo
+from lightning_unlearn._learners.isolation.rows import reader_of
+from lightning_unlearn._learners.job import Job
+from lightning_unlearn._learners.random_state import OTHER_RANKS
+from lightning_unlearn._learners.recipe_inputs import SpentSetUp
+from lightning_unlearn._learners.redo import Cost, Retrained
+from lightning_unlearn._lightning.settings import describe_environment, differences
+from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._weights.module_state import describe_module
+from lightning_unlearn._weights.state_files import to_bytes
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.sisa.checks import check_loaders, check_module, check_trainer
+from lightning_unlearn.sisa.contents import ShardContents
+from lightning_unlearn.sisa.fit import describe_sharding, placement, plans_by_place
+from lightning_unlearn.sisa.fit_marks import marking
+from lightning_unlearn.sisa.plan import KIND, Sharding
+from lightning_unlearn.sisa.recorded import (
+    recorded_plan,
+    recorded_sharding,
+    shards_for,
+)
+from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
+from lightning_unlearn.sisa.step_check import StepReplay, Witness, choose_witnesses
+from lightning_unlearn.store import Erased, Model, RunRecord
+from lightning_unlearn.store.erasures import FOREVER
+from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, union, within
+from lightning_unlearn.store.roles import CONTENTS, RANDOM, ROWS, START
+from lightning_unlearn.store.row_digests import RowDigests
+
+
+class ShardRedo(ComparedRedo):
+    """It reuses the start, and each stage that no erased or changed row has reached."""
+
+    plans_batches = True
+
+    def __init__(
+        self, job: Job, contents: type[ShardContents], *, afresh: bool, everything: bool
+    ) -> None:
+        super().__init__(job, afresh=afresh, everything=everything)
+        self._contents = contents
+        self._given = job.tracker.sharding and job.tracker.sharding.on(job.trainer)
+        self._restarts: list[Restart] = []
+        self._kept: list[RunRecord] = []
+        self._rows: RowDigests | None = None
+
+    @property
+    def _sharding(self) -> Sharding:
+        return (self.afresh and self._given) or recorded_sharding(self.job)
+
+    def check_own_limits(self) -> None:
+        job, findings = self.job, self.job.findings
+        self._contents.check(self._sharding, findings)
+        check_trainer(job.trainer, self._sharding, findings)
+        check_module(job.module, job.tracker.model_factory, findings)
+        with findings.collecting():
+            check_loaders(job.fit_data, findings)
+
+    def check_same_settings(self) -> None:
+        job, given = self.job, self._given
+        if given and (changes := differences(recorded_sharding(job).shaping, given.shaping)):
+            job.findings.refuse(
+                f"SISACallback differs from the recorded run: {changes}. Use the recorded settings."
+            )
+        super().check_same_settings()
+
+    def trains_unreplayed(self) -> bool:
+        return not self._kept
+
+    def plan(self) -> Cost:
+        job = self.job
+        modes = describe_module(job.store, job.module) if self.afresh else None
+        self._shards = shards = shards_for(
+            job, self._contents, job.erased, self.origin.start, "", self._sharding, modes
+        )
+        if self.afresh:
+            plans = plans_by_place(shards, *placement(job.fit_data, self._sharding))
+            self._restarts = [Restart(plan) for plan in plans]
+        else:
+            shares = self._reusable()
+            if self.reads_rows:
+                shares = self._confirmed(shares)
+            self._kept = [run for share in shares for run in share.kept]
+            self._restarts = [
+                Restart(recorded_plan(shards, share.runs), share.kept)
+                for share in shares
+                if len(share.kept) < len(share.runs)
+            ]
+        restarts = self._restarts
+        return Cost(sum(r.visits for r in restarts), [r.plan.shard for r in restarts])
+
+    def train(self, request: int) -> Retrained:
+        job = self.job
+        if self.afresh:
+            # New rows have numbers only now.
+            ranks_of(job.store).in_turn(job.fit_data.register)
+            self.plan()
+        shards = self._shards
+        shards.children.label = f"request-{request}"
+        draft = shards.begin(self._restarts, partial(self._begin, request))
+        is_new = not self._kept and (self.reads_rows or self.afresh or ROWS not in draft.files)
+        outside = self.outside
+        with marking(shards, draft, None) if is_new else nullcontext():
+            shards.train(draft, self._restarts, "Retraining")
+        outside.after_training()
+        whole, weights = shards.contents.record(job.store, draft, job.ensemble)
+        return Retrained(draft, weights, partial(shards.contents.answer_with, whole))
+
+    def _reusable(self, changed: Numbers = NO_NUMBERS) -> list[Witness]:
+        """A row that has changed or vanished spoils a stage as an erased one does."""
+        job, keeps = self.job, not (self.everything or self.origin.renewed)
+        others = union([changed, job.vanished])
+        as_erased = replace(job.erased, samples=others, until=np.full(len(others), FOREVER))
+        tainting = Erased.combined([job.erased, as_erased])
+        return [
+            Witness(runs, clean_stages(job.store, job.record, runs * keeps, tainting, job.findings))
+            for runs in stages_by_shard(job.store, job.record).values()
+        ]
+
+    def _confirmed(self, shares: list[Witness]) -> list[Witness]:
+        """Those of the clean stages that the given set-up is found to reproduce."""
+        job = self.job
+        recorded = RowDigests.of(job.store, job.record, ROWS)
+        if not any(share.kept for share in shares):
+            # Nothing is reused, but rows that have changed are still told.
+            return self._with_same_rows(shares, recorded) if recorded else shares
+        if self.recipe and self.recipe.is_spent:
+            self.cannot_compare("Training keeps state outside the module, or does not repeat.")
+        elif recorded is None:
+            self.cannot_compare("The fit recorded no digests of its rows.")
+        elif not self.compares:
+            shares = self._with_same_rows(shares, recorded)
+        elif self._sharding.processes > 1:
+            self.cannot_compare("Shards that several processes trained together are not replayed.")
+        else:
+            shares = self._with_same_rows(shares, recorded)
+            self._replay(shares)
+        return self._reusable() if self.everything else shares
+
+    def _with_same_rows(self, shares: list[Witness], recorded: RowDigests) -> list[Witness]:
+        job = self.job
+        rows = reader_of(job.fit_data, own_seeds=True).read(job.erased)
+        compared = len(rows.within(recorded.samples).samples)
+        self.compared |= {"rows": compared} if self.compares else {}
+        if not len(changed := recorded.differing(rows)):
+            return shares
+        self.accept_changed_rows(changed, compared)
+        self._rows = rows
+        return self._reusable(changed)
+
+    def _replay(self, shares: list[Witness]) -> None:
+        job, lineage = self.job, self.job.store.lineage
+        witnesses = choose_witnesses(self._shards, shares, job.record.recipe.get(ASSUMED, ()))
+        if changed := self.changed_outside():
+            # The step may look such a value up by row, so one shard shows nothing of the others.
+            witnesses = [share for share in shares if share.kept]
+            job.findings.note(
+                f"The module's code refers to {some(changed)}, which differs without the rows, so "
+                "all kept training was replayed. That costs as much as training it again."
+            )
+        # Validation may steer in ways that the fit could not see, such as through an attribute.
+        validated = union(lineage.members(run, "validate") for w in witnesses for run in w.kept)
+        thorough = bool(changed or self._rows or len(within(job.own.samples, validated)))
+        replay = StepReplay(self._shards, job.record, thorough)
+        with self.outside.preserved():
+            departure = replay.run(witnesses)
+        self.compared["steps"] = replay.steps
+        if departure is None:
+            return
+        with self.outside.preserved():
+            repeats = StepReplay(self._shards, job.record, thorough).run(witnesses) == departure
+        run = departure[0]
+        then = job.store.lineage.model(run.model).recipe["environment"]
+        moved = differences(
+            then, {k: v for k, v in describe_environment(job.trainer).items() if k in then}
+        )
+        if not repeats:
+            self._answer_unrepeatable()
+        elif moved and not (changed and self.outside.learned.intersection(changed)):
+            self.cannot_compare(f"Kept training does not replay here, where {moved}.")
+        else:
+            self.everything = True
+            cause = f", with {some(changed)} changed" if changed else ""
+            self.differences.append(f"the steps of shard {run.shard}, slice {run.slice}{cause}")
+
+    def _answer_unrepeatable(self) -> None:
+        """Two replays differ. They may have changed state that cannot be put back."""
+        job = self.job
+        if self.recipe:
+            raise SpentSetUp
+        if job.trainer.strategy.root_device.type == "cpu":
+            raise UnlearnError(
+                "Kept training does not replay, and two replays differ from each other: it keeps "
+                "state outside the module, or draws from a generator that nothing seeds. Build the "
+                "objects again and pass method='retrain', or use a recipe; or pass check=False to "
+                "assume that the shards are isolated."
+            )
+        job.findings.doubt("Two replays of kept training differ, so its kernels do not repeat.")
+
+    def _begin(self, request: int) -> Model:
+        job, old = self.job, self.job.record
+        files = kept_files(old, self._kept)
+        roles = [*[START] * (not self.origin.renewed), RANDOM, ROWS, CONTENTS]
+        files |= {role: old.files[role] for role in roles if role in old.files}
+        recipe: dict[str, Any] = old.recipe | describe_sharding(
+            self._sharding, self._shards.contents
+        )
+        recipe |= {"start": self.origin.start.hash, "inherited": self.origin.inherited}
+        recipe["environment"] = describe_environment(job.trainer)
+        recipe |= self.describe_version(request)
+        if job.tracker.sharding is None:
+            recipe["aggregate"] = old.recipe["aggregate"]
+        if self._rows or not self._kept:
+            recipe |= describe_set_up(job.trainer, job.fit_data, job.erased, sharded=True)
+        if self.start_is_given:
+            given = describe_module(job.store, job.module)
+            recipe["module"] = (
+                given if self.afresh else recipe["module"] | {"constants": given["constants"]}
+            )
+        draft = job.store.recording.begin_model(
+            old.name,
+            KIND,
+            recipe=recipe,
+            parents=self.origin.parents,
+            runs=[run.id for run in self._kept],
+            files=files,
+            replaces=old,
+            request=request,
+        )
+        if self.origin.renewed:
+            job.store.recording.add_file(draft, to_bytes(self.origin.start.state), START)
+        if self.start_is_given:
+            random = {"global": job.random["global"], OTHER_RANKS: []}
+            job.store.recording.add_file(draft, to_bytes(random), RANDOM)
+        if self._rows and self._kept:
+            self._rows.save(job.store, draft, ROWS)
+            job.store.recording.set_files(draft, {CONTENTS: None})
+        return draft

@@ -1,1 +1,0 @@
-"""Everything that depends on the internals of Lightning."""
