@@ -25,11 +25,13 @@ import lightning as L
 import numpy as np
 import torch
 from fashion_mnist import fashion_mnist
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn import LineageCallback, Store, weights_hash
-from lightning_unlearn.training.census import Census, Naming
+from lightning_unlearn._data.catalogue import IdColumns
+from lightning_unlearn._data.fit_data import FitData
 
 EPOCHS, STEPS_A_TURN = 10, 25
 TRACED = 1000
@@ -106,23 +108,34 @@ def fit_in_turns(pipe: Connection) -> None:
     pipe.send(None)
     while True:
         store, model = pipe.recv(), MLP((784, 256, 10), pause)
+        started = time.process_time()
         trainer(LineageCallback(store) if store else None, max_epochs=EPOCHS).fit(model, loader)
+        cpu_seconds = time.process_time() - started
         pause()
-        pipe.send(weights_hash(model))
+        pipe.send((weights_hash(model), cpu_seconds))
 
 
-def interleaved(pipes: list[Connection], stores: list[Path | None]) -> list[float]:
-    """The seconds of each fit, from building its Trainer to the end."""
-    seconds, hashes = [0.0, 0.0], [None, None]
+def interleaved(pipes: list[Connection], stores: list[Path | None]) -> NDArray[np.float64]:
+    """Each fit's seconds by the clock and of CPU, from building its Trainer to the end."""
+    seconds, hashes = np.zeros((2, 2)), [None, None]
     while not all(hashes):
         for side, pipe in enumerate(pipes):
             started = time.perf_counter()
             pipe.send(stores[side])
-            hashes[side] = pipe.recv()
-            seconds[side] += 0 if hashes[side] else time.perf_counter() - started
+            if answer := pipe.recv():
+                hashes[side], seconds[side, 1] = answer
+            else:
+                seconds[side, 0] += time.perf_counter() - started
     if hashes[0] != hashes[1]:
         raise SystemExit("The two fits ended with different weights.")
     return seconds
+
+
+def side_by_side(first: NDArray[np.float64], second: NDArray[np.float64]) -> str:
+    return "; ".join(
+        f"{one:.2f} s and {other:.2f} s {kind} ({other / one - 1:+.1%})"
+        for one, other, kind in zip(first, second, ("by the clock", "of CPU"), strict=True)
+    )
 
 
 def overhead(folder: Path, rounds: int) -> None:
@@ -133,18 +146,19 @@ def overhead(folder: Path, rounds: int) -> None:
         other.close()
         mine.recv()
     first, second = interleaved(list(ours), [None, None])
-    print(f"Two plain fits: {first:.2f} s and {second:.2f} s ({second / first - 1:+.1%})")
+    print(f"Two plain fits: {side_by_side(first, second)}")
     costs = []
     for number in range(rounds):
         store = folder / f"overhead-{number}"
         # The processes swap roles, in case one of them is quicker.
         plain, recorded = interleaved(list(ours)[:: 1 if number % 2 else -1], [None, store])
         costs.append(recorded / plain - 1)
-        print(f"Plain {plain:.2f} s, recorded {recorded:.2f} s ({costs[-1]:+.1%})")
+        print(f"Plain and recorded: {side_by_side(plain, recorded)}")
     for worker in workers:
         worker.terminate()
         worker.join()
-    print(f"Recording costs {statistics.median(costs):.1%} (target 5%)")
+    clock, cpu = np.median(costs, axis=0)
+    print(f"Recording costs {clock:.1%} by the clock, {cpu:.1%} of CPU (target 5%)")
     print(f"and {bytes_a_visit(Store(store)):.2f} bytes a visit (target 8)")
 
 
@@ -170,8 +184,8 @@ def synthetic(size: int) -> DataLoader[Any]:
 
 def id_work(folder: Path, rounds: int, size: int = 60_000) -> None:
     loader = synthetic(size)
-    for case, naming in NAMINGS.items():
-        given, times = naming(size), []
+    for case, id_columns in NAMINGS.items():
+        given, times = id_columns(size), []
         for number in range(5 * rounds):
             # Each store has its own key, so this process has never hashed under it.
             path = folder / f"ids-{case}-{number}"
@@ -181,7 +195,7 @@ def id_work(folder: Path, rounds: int, size: int = 60_000) -> None:
             for _ in ("first", "repeat"):
                 store = Store(path)
                 started = time.perf_counter()
-                Census(store, Naming(**given), loader).members("train", store.erasures.all())
+                FitData(store, IdColumns(**given), loader).members("train", store.erasures.all())
                 times.append(1000 * (time.perf_counter() - started))
         first, repeat = statistics.median(times[::2]), statistics.median(times[1::2])
         print(f"{size:,} {case}: {first:.1f} ms, then {repeat:.1f} ms")

@@ -38,8 +38,8 @@ from lightning_unlearn.methods import (
     OrthoGrad,
     SalUn,
 )
-from lightning_unlearn.methods.driver.monitor import Monitor
-from lightning_unlearn.methods.driver.search import Direction
+from lightning_unlearn.methods._approximate.monitor import Monitor
+from lightning_unlearn.methods._approximate.search import Direction
 
 SEEDS = (0, 1, 2)
 GOALS = {"random": "match_unseen", "class": "suppress"}

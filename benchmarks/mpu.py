@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 from lightning_unlearn.integrations.huggingface import memorization
 from lightning_unlearn.methods import NPO, Context, GradientAscent
 from lightning_unlearn.mpu import MPUClient, MPUServer
-from lightning_unlearn.mpu.combining import norm
+from lightning_unlearn.mpu.combined_update import norm
 from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
 from lightning_unlearn.mpu.secret import Secret

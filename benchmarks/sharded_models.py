@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from lightning_unlearn import Store
 
 T = TypeVar("T")
-EPOCHS, ROWS = 10, 60_000
+EPOCHS, ROWS, SLICES = 10, 60_000, 5
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Deletion speed and accuracy on Fashion-MNIST: python benchmarks/sisa.py [PART ...].
 
 mlp, cnn   SISA with 5 and 20 shards, beside a plain retrain.
+checked-mlp, checked-cnn
+           A checked request beside an assumed one and one read of the kept rows, at 20 shards.
 accuracy   Ways to keep the CNN's accuracy at a tenth of the time.
 risk       One shard and 20 slices, with 5% of the rows marked as likely deletions.
 ridge      A ridge head on a pretrained ResNet-18. Needs timm.
@@ -20,12 +22,14 @@ from typing import Any
 
 import numpy as np
 import sisa_accuracy
+import sisa_isolation
 import sisa_ridge
 from matplotlib.figure import Figure
 from sharded_models import (
     CNN,
     MLP,
     ROWS,
+    SLICES,
     Classifier,
     Row,
     accuracy,
@@ -40,8 +44,6 @@ from sharded_models import (
 )
 
 from lightning_unlearn import SISACallback, weights_hash
-
-SLICES = 5
 
 
 def sharded(store: Path, shards: int, **flags: Any) -> Any:
@@ -148,6 +150,8 @@ def plot(rows: list[Row], path: Path) -> None:
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "mlp": partial(speed, MLP),
     "cnn": partial(speed, CNN),
+    "checked-mlp": partial(sisa_isolation.checking, MLP),
+    "checked-cnn": partial(sisa_isolation.checking, CNN),
     "accuracy": sisa_accuracy.candidates,
     "risk": risk,
     "ridge": sisa_ridge.pretrained,
@@ -176,7 +180,10 @@ def main() -> None:
         for row in PARTS[part](arguments.rounds):
             print(row, flush=True)
             rows.append(row)
-        (arguments.out / f"sisa-{part}.json").write_text(json.dumps([vars(row) for row in rows]))
+        saved_rows = json.dumps([vars(row) for row in rows], default=np.ndarray.tolist)
+        # The plot takes the files named sisa-*, and a check does not change the accuracy.
+        name = part if part.startswith("checked") else f"sisa-{part}"
+        (arguments.out / f"{name}.json").write_text(saved_rows)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tofu_setup import Setup
 from torch import nn
 from workers import add_workers_flag, run_jobs
 
-from lightning_unlearn.evaluation.isolation import on_copied_weights
+from lightning_unlearn.evaluation.side_effects import on_copied_weights
 from lightning_unlearn.integrations.huggingface import memorization
 from lightning_unlearn.methods import (
     NPO,

@@ -107,11 +107,11 @@ class Setup:
         return HFModule(base, task=self.task, lora=16, lr=1e-3, schedule="linear", warmup_steps=5)
 
     def trainer(self, store: Path, *, sisa: bool = False) -> L.Trainer:
-        naming: dict[str, Any] = {"ids": "id", "subjects": "author", "val_ids": "id"}
+        id_columns: dict[str, Any] = {"ids": "id", "subjects": "author", "val_ids": "id"}
         callback = (
-            SISACallback(store, shards=SHARDS, aggregate="probs", **naming)
+            SISACallback(store, shards=SHARDS, aggregate="probs", **id_columns)
             if sisa
-            else LineageCallback(store, **naming)
+            else LineageCallback(store, **id_columns)
         )
         return L.Trainer(
             max_epochs=self.epochs,

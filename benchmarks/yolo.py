@@ -27,7 +27,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lightning_unlearn.integrations.yolo import YOLOProject
-from lightning_unlearn.integrations.yolo.images import (
+from lightning_unlearn.integrations.yolo._datasets.images import (
     LOOKALIKE_BITS,
     appearance,
     turned_appearances,
