@@ -24,7 +24,7 @@ from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
-from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.method import FederatedMethod
 from lightning_unlearn.federated.request import erase, retrained_state
 from lightning_unlearn.federated.rounds import Order, Round
 from lightning_unlearn.federated.site import RemovalMethod, Site

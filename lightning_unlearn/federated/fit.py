@@ -13,6 +13,7 @@ from lightning_unlearn._weights.stored import Start, read_weights
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.errors import UnlearnError, counted, some, warn
 from lightning_unlearn.federated.history import KIND, History, RoundRecorder
+from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Clients, Order, Round, RoundOutcome, Rounds
 from lightning_unlearn.store import Model
 from lightning_unlearn.store.record_writer import check_name
@@ -60,6 +61,8 @@ class Fit:
         self, clients: Clients, order_for: Callable[[int], Order], recipe: dict[str, Any]
     ) -> Iterator[Round]:
         """Yield each round once it is published. ``recipe`` describes a new fit."""
+        if recipe.get(KEEPS_RESIDUALS) and self.model and KEEPS_RESIDUALS not in self.model.recipe:
+            warn("keep_updates=True has no effect, since this fit began without it.")
         store, history, rounds = self._store, self._history, Rounds(clients)
         recorder = RoundRecorder(history, clients, self._start, history.played(self.model))
         while self.done < self.until:
@@ -67,7 +70,9 @@ class Fit:
                 recorder = RoundRecorder(history, clients, self._start, history.played(self.model))
                 continue
             names, order = self.admitted(clients), order_for(self.done + 1)
-            outcome = rounds.play(order, list(filter(order.chooses, names)), self.state, names)
+            chosen = list(filter(order.chooses, names))
+            keeps = (self.model.recipe if self.model else recipe).get(KEEPS_RESIDUALS, False)
+            outcome = rounds.play(order, chosen, self.state, names, keep_updates=keeps)
             with store.serving():
                 # A request may have come in while the clients trained. Then the round is void.
                 if self._is_replaced() or self._refused(list(outcome.rows)):
@@ -99,7 +104,8 @@ class Fit:
     ) -> None:
         with self._store.journal.transaction():
             model = self.model if self.model and self._is_own else self._begin(recipe)
-            weights = recorder.add(model, outcome, final=outcome.order.number == self.until)
+            final = outcome.order.number == self.until
+            weights = recorder.add(model, self.state, outcome, final=final)
             while (model.state, model.weights) != ("current", weights):
                 self._store.recording.publish(model, weights)
         self.model, self.state, self.done = model, outcome.state, outcome.order.number

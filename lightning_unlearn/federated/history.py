@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_unlearn._weights.hashes import digests_of
+from lightning_unlearn._weights.hashes import State, digests_of
 from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 from lightning_unlearn._weights.stored import Start, sight, weights_file
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.federated.residuals import Residuals
 from lightning_unlearn.federated.rounds import Clients, Order, Purpose, Round, RoundOutcome
 from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.ids import distinct_ids, hex_tokens
@@ -154,8 +155,8 @@ class RoundRecorder:
         for name in (*outcome.rows, *outcome.left_out):
             self._history.enrol(name, outcome.rows.get(name))
 
-    def add(self, model: Model, outcome: RoundOutcome, *, final: bool) -> str:
-        """Record an enrolled round with its weights, and return their hash."""
+    def add(self, model: Model, before: State, outcome: RoundOutcome, *, final: bool) -> str:
+        """Record an enrolled round that began with ``before``, and return its weights' hash."""
         store, order = self._history.store, outcome.order
         recording, ledger = store.recording, store.journal.ledger
         numbers = self._history.numbers([*outcome.rows, *outcome.left_out])
@@ -184,6 +185,9 @@ class RoundRecorder:
                 ],
                 left_out=[[numbers[name], cause] for name, cause in outcome.left_out.items()],
             )
+            residuals = Residuals(store, model)
+            if residuals.are_kept and outcome.purpose == "fit":
+                residuals.add(before, outcome, numbers)
             file = weights_file(outcome.state, self._start, digests)
             checkpoint = recording.add_file(model, file, WEIGHTS)
             weights = sight(store, model, outcome.state, self._start, digests, final=final)

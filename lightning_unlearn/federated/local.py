@@ -2,14 +2,13 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn._data.loaders import altered, batch_size_of, is_stream, offered_indices
@@ -20,7 +19,6 @@ from lightning_unlearn._lightning.placement import Placement
 from lightning_unlearn._lightning.pre_fit_state import OwnCallback
 from lightning_unlearn._lightning.routine_messages import quiet
 from lightning_unlearn._lightning.settings import describe_environment
-from lightning_unlearn._lightning.tasks import ModuleTask
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import (
     isolated,
@@ -32,7 +30,8 @@ from lightning_unlearn._weights.hashes import State
 from lightning_unlearn._weights.module_state import set_modes
 from lightning_unlearn._weights.stored import copied, put_weights, state_of
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.rounds import Ascent, Order, Update
+from lightning_unlearn.federated.client_task import ClientCopy, ClientTask
+from lightning_unlearn.federated.rounds import Order, Update
 from lightning_unlearn.federated.weighted_mean import Dropout
 from lightning_unlearn.functional.batches import count_rows
 from lightning_unlearn.requests.plain import plain
@@ -47,7 +46,6 @@ _FIXED = {
     "num_sanity_val_steps": 0,
 }
 _LEFT_OUT = (OwnCallback, *classes("callbacks.Checkpoint", "callbacks.EarlyStopping"))
-_ASCENT_MOMENTUM, _ASCENT_CLIP = 0.9, 5.0
 
 
 class LocalTraining:
@@ -116,29 +114,16 @@ class LocalTraining:
             trainer.validate(module, own_loader, verbose=False)
         return Update({}, rows_of(loader) or counter.rows, _logged(trainer))
 
-    def ascend(self, loader: Iterable[Any], state: State, ascent: Ascent) -> Update:
-        """Climb the loss within a ball around ``state``, until a batch reaches ``max_loss``."""
-        with self._seeded(loader, state, ascent.seed) as (module, own_loader):
-            placement, task, rows = Placement(self._trainer(module), module), ModuleTask(), 0
+    def perform(self, loader: Iterable[Any], state: State, task: ClientTask) -> Update:
+        with self._seeded(loader, state, task.seed) as (module, own_loader):
+            placement = Placement(self._trainer(module), module)
+            client = ClientCopy(module, own_loader, placement)
             with placement.active(), torch.enable_grad():
-                weights = [weight for weight in module.parameters() if weight.requires_grad]
-                centre = [weight.detach().clone() for weight in weights]
-                optimizer = torch.optim.SGD(weights, ascent.lr, _ASCENT_MOMENTUM, maximize=True)
-                for batch in (batch for _ in range(ascent.epochs) for batch in own_loader):
-                    rows += count_rows(batch)
-                    with placement.precision():
-                        loss = task.loss(module, placement.place(batch))
-                    if not loss < ascent.max_loss:
-                        break
-                    optimizer.zero_grad()
-                    loss.backward()
-                    nn.utils.clip_grad_norm_(weights, _ASCENT_CLIP)
-                    optimizer.step()
-                    _project(weights, centre, ascent.radius)
-        # Running statistics would learn the very data that is to go.
+                task.run(client)
         buffers = dict(module.named_buffers(remove_duplicate=False))
-        climbed = {name: value for name, value in state_of(module).items() if name not in buffers}
-        return Update(state | copied(climbed), rows)
+        fixed = {} if task.learns_statistics else buffers
+        changed = {name: value for name, value in state_of(module).items() if name not in fixed}
+        return Update(state | copied(changed), client.rows)
 
     @contextmanager
     def _seeded(
@@ -209,11 +194,14 @@ class LocalClients:
             arguments = (self._loaders[name], state, order.epochs, order.seed_of(name))
             yield name, _answer(self.training.train, *arguments)
 
-    def can_ascend(self, name: str) -> bool:
+    def can_perform(self, name: str, task: ClientTask) -> bool:
         return name in self._loaders
 
-    def ascend(self, name: str, state: State, ascent: Ascent) -> Update | Dropout:
-        return _answer(self.training.ascend, self._loaders[name], state, ascent)
+    def perform(
+        self, tasks: Mapping[str, ClientTask], state: State
+    ) -> Iterator[tuple[str, Update | Dropout]]:
+        for name, task in tasks.items():
+            yield name, _answer(self.training.perform, self._loaders[name], state, task)
 
     @cached_property
     def _shared_setup(self) -> dict[str, Any]:
@@ -253,14 +241,6 @@ def _logged(trainer: Trainer) -> dict[str, float]:
 def _kept(callbacks: object) -> list[object]:
     listed = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
     return [c for c in listed if c is not None and not isinstance(c, _LEFT_OUT)]
-
-
-@torch.no_grad()
-def _project(weights: Sequence[Tensor], centre: list[Tensor], radius: float) -> None:
-    pairs = list(zip(weights, centre, strict=True))
-    distance = float(nn.utils.get_total_norm([weight - middle for weight, middle in pairs]))
-    for weight, middle in pairs if distance > radius else ():
-        weight.lerp_(middle, 1 - radius / distance)
 
 
 class _Counter(Callback):

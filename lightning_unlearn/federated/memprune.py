@@ -10,11 +10,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_unlearn._arguments import positive_number, whole_number
+from lightning_unlearn._arguments import positive_number
 from lightning_unlearn._runtime.internals import INITIALISERS
 from lightning_unlearn._runtime.randomness import isolated, seed_globals
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.federated.methods import Departure, FederatedMethod
+from lightning_unlearn.federated.departure import Departure
+from lightning_unlearn.federated.method import FederatedMethod
 
 
 @dataclass(kw_only=True)
@@ -38,8 +39,8 @@ class FedMemPrune(FederatedMethod):
     select: Literal["least_updated", "random"] = "least_updated"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.ratio = positive_number("ratio", self.ratio, most=1)
-        self.rounds = whole_number("rounds", self.rounds, least=0)
         if self.select not in ("least_updated", "random"):
             raise UnlearnError(
                 f"select={self.select!r} is not an option. Use 'least_updated' or 'random'."

@@ -3,13 +3,16 @@
 from abc import abstractmethod
 from dataclasses import replace
 
-from lightning_unlearn._weights.hashes import weights_hash
+from lightning_unlearn._weights.hashes import State, weights_hash
 from lightning_unlearn._weights.inheritance import Origin, given_origin, recorded_origin
 from lightning_unlearn._weights.state_files import to_bytes
 from lightning_unlearn._weights.stored import Start, read_weights, save_weights
 from lightning_unlearn.errors import UnlearnError, counted
+from lightning_unlearn.federated.departure import Departure
 from lightning_unlearn.federated.history import KIND, RoundRecorder
-from lightning_unlearn.federated.methods import Departure, FederatedMethod
+from lightning_unlearn.federated.method import FederatedMethod
+from lightning_unlearn.federated.progress import Progress
+from lightning_unlearn.federated.residuals import Residuals, residual_role
 from lightning_unlearn.federated.round_replay import RoundReplay, clean_rounds
 from lightning_unlearn.federated.rounds import RoundOutcome, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
@@ -18,12 +21,10 @@ from lightning_unlearn.requests import LifeCycle, ModelUpdate, Service
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.store import Model
-from lightning_unlearn.store.numbers import union
 from lightning_unlearn.store.roles import START, WEIGHTS, stage_role
 
 _LIMITS = (
-    "The record shows whose updates were averaged, not what each client trained on, and verify "
-    "cannot replay federated rounds.",
+    "The record shows whose updates were averaged, not what each client trained on.",
     "Clients were sent earlier global models, and their copies are beyond the store's reach.",
 )
 
@@ -73,17 +74,33 @@ class FederatedUpdate(ModelUpdate):
     def prepare(self) -> None:
         """The method's own checks and estimate."""
 
-    def record(self, recorder: RoundRecorder, draft: Model, outcome: RoundOutcome) -> None:
+    def record(
+        self, recorder: RoundRecorder, draft: Model, before: State, outcome: RoundOutcome
+    ) -> None:
         recorder.enrol(outcome)
-        recorder.add(draft, outcome, final=False)
-        self.store.journal.collect_garbage()
         self.service.samples_retrained += outcome.visits
         self.service.details["updates_left_out"] += len(outcome.left_out)
+        with self.store.journal.transaction():
+            recorder.add(draft, before, outcome, final=False)
+            # After a retraining that went otherwise, a new start can still give the twin's bits.
+            (self.progress.save if self.replay.is_as_recorded else self.progress.discard)(draft)
+        self.store.journal.collect_garbage()
         if self.site.on_round:
             self.site.on_round(outcome.round, outcome.state)
 
-    def count_anew(self) -> None:
-        self.service.samples_retrained = self.service.details["updates_left_out"] = 0
+    def resume(self, *plan: object) -> tuple[Model | None, int]:
+        """The draft of an interrupted call with this plan and these clients, and its rounds."""
+        numbers = self.site.history.numbers(self.remaining)
+        setups = [[number, self.site.clients.setup(name)] for name, number in numbers.items()]
+        self.progress = Progress(self.store, self.service, [*plan, setups])
+        return self.progress.resume(self.model)
+
+    def complete(self, draft: Model, state: State, start: Start) -> Model:
+        with self.store.journal.transaction():
+            # A method may have changed the weights since their last round.
+            self.progress.discard(draft)
+            self.service.weights_after = save_weights(self.store, draft, state, start)
+        return draft
 
 
 class RoundRetrain(FederatedUpdate):
@@ -94,7 +111,9 @@ class RoundRetrain(FederatedUpdate):
     def prepare(self) -> None:
         self.origin = self._origin()
         clean = clean_rounds(self.site.history, self.model, self.cycle.erased)
-        self.kept = [] if self.origin.renewed else clean
+        # The sums of updates cannot be wound back to a round.
+        self.keeps_residuals = Residuals(self.store, self.model).are_kept
+        self.kept = [] if self.origin.renewed or self.keeps_residuals else clean
         self.replay.rounds = self.replay.rounds[len(self.kept) :]
         self.replay.check(self.findings, compare_setups=self.method.start == "recorded")
         if not (self.service.samples_full or self.replay.absent):
@@ -103,6 +122,19 @@ class RoundRetrain(FederatedUpdate):
         self.service.details |= {"rounds_kept": len(self.kept), "rounds": len(self.replay.rounds)}
 
     def run(self, request: int) -> Model:
+        store, start, history = self.store, self.origin.start, self.site.history
+        parts = [[part.client for part in each.parts] for each in self.replay.rounds]
+        draft, played = self.resume(start.hash, parts)
+        draft = draft or self._begin(request)
+        self.replay.rounds = self.replay.rounds[played:]
+        state = read_weights(store, draft, start) if draft.runs else start.state
+        recorder = RoundRecorder(history, self.site.clients, start, history.played(draft))
+        for outcome in self.replay.play(state, self.findings, keep_updates=self.keeps_residuals):
+            self.record(recorder, draft, state, outcome)
+            state = outcome.state
+        return self.complete(draft, state, start)
+
+    def _begin(self, request: int) -> Model:
         store, old, kept, start = self.store, self.model, self.kept, self.origin.start
         roles = [stage_role(played.run.id) for played in kept]
         files = {role: old.files[role] for role in roles if role in old.files}
@@ -118,13 +150,6 @@ class RoundRetrain(FederatedUpdate):
                 request=request,
             )
             store.recording.add_file(draft, to_bytes(start.state), START)
-        state = read_weights(store, draft, start) if kept else start.state
-        recorder = RoundRecorder(self.site.history, self.site.clients, start, kept)
-        self.count_anew()
-        for outcome in self.replay.play(state, self.findings):
-            self.record(recorder, draft, outcome)
-            state = outcome.state
-        self.service.weights_after = save_weights(store, draft, state, start)
         return draft
 
     def _origin(self) -> Origin:
@@ -160,6 +185,8 @@ class Approximation(FederatedUpdate):
             findings=self.findings,
             details=self.service.details,
             record=self._record,
+            residuals=Residuals(self.store, model),
+            numbers=numbers,
         )
         self.method.check(self.departure)
         if self.replay.absent:
@@ -169,39 +196,41 @@ class Approximation(FederatedUpdate):
             )
         numbers = site.history.numbers(self.remaining)
         total = sum(site.clients.rows(name) or rows.get(numbers[name], 0) for name in numbers)
-        rounds = 1 + self.method.rounds * last.order.participation
+        opening = self.method.opening_rounds(self.departure)
+        rounds = opening + self.method.rounds * last.order.participation
         self.service.samples_retrained = round(total * last.order.epochs * rounds)
-        self.service.details["rounds"] = 1 + self.method.rounds
+        self.service.details["rounds"] = opening + self.method.rounds
+        if self.departure.residuals.are_kept:
+            self.findings.note(
+                "The store keeps the remaining clients' summed updates, from which the leaving "
+                "clients' can be estimated. An exact request deletes them."
+            )
 
-    def run(self, request: int) -> Model:
-        store, old = self.store, self.model
-        stages = {stage_role(run) for run in old.runs}
-        clean = {
-            stage_role(p.run.id) for p in clean_rounds(self.site.history, old, self.cycle.erased)
-        }
-        self.draft = store.recording.begin_model(
-            old.name,
-            KIND,
-            recipe=old.recipe,
-            parents=old.parents,
-            runs=old.runs,
-            files={role: file for role, file in old.files.items() if role not in stages - clean},
-            replaces=old,
-            request=request,
-            forgotten=union([store.journal.set(old.forgotten), self.held]),
-            gap=old.gap,
-        )
+    def run(self, request: int) -> Model | None:
+        store, departure = self.store, self.departure
+        draft, played = self.resume(sorted(departure.numbers.values()))
+        self.draft = draft or self._begin(request)
+        if played:
+            departure.resume(played, read_weights(store, self.draft, self.start))
         self.recorder = RoundRecorder(self.site.history, self.site.clients, self.start, [])
-        self.count_anew()
-        self.method.run(self.departure)
-        state = self.departure.state
-        if weights_hash(state) == old.weights:
+        self.method.run(departure)
+        if weights_hash(departure.state) == self.model.weights:
+            self.progress.discard(self.draft)
             raise UnlearnError(
                 f"{self.service.method!r} left the weights as they were, so nothing was published "
                 "and the request is pending. Check the learning rate, or use another method."
             )
-        self.service.weights_after = save_weights(store, self.draft, state, self.start)
-        return self.draft
+        return self.complete(self.draft, departure.state, self.start)
+
+    def _begin(self, request: int) -> Model:
+        store, old = self.store, self.model
+        clean = clean_rounds(self.site.history, old, self.cycle.erased)
+        tainted = set(map(stage_role, old.runs)) - {stage_role(each.run.id) for each in clean}
+        tainted |= set(map(residual_role, self.departure.numbers.values()))
+        with store.journal.transaction():
+            draft = store.recording.begin_treated(old, request, self.held)
+            store.recording.set_files(draft, dict.fromkeys(tainted & old.files.keys()))
+        return draft
 
     def _record(self, outcome: RoundOutcome) -> None:
-        self.record(self.recorder, self.draft, outcome)
+        self.record(self.recorder, self.draft, self.departure.original, outcome)

@@ -1,6 +1,6 @@
 """A request to remove clients, and retraining that records nothing."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,9 +10,8 @@ from lightning_unlearn._weights.inheritance import recorded_origin
 from lightning_unlearn._weights.stored import published_state
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.memprune import FedMemPrune
-from lightning_unlearn.federated.methods import FederatedMethod, FedFineTune, ProjectedAscent
 from lightning_unlearn.federated.model_updates import Approximation, RoundRetrain
+from lightning_unlearn.federated.registry import resolve_method
 from lightning_unlearn.federated.round_replay import RoundReplay
 from lightning_unlearn.federated.rounds import Clients, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
@@ -30,13 +29,6 @@ from lightning_unlearn.store import Erased
 from lightning_unlearn.store.id_files import did_you_mean
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.registry import UNKNOWN
-
-_METHODS: dict[str, Callable[[], RemovalMethod]] = {
-    Retrain.name: Retrain,
-    FedMemPrune.name: FedMemPrune,
-    FedFineTune.name: FedFineTune,
-    ProjectedAscent.name: ProjectedAscent,
-}
 
 
 @dataclass
@@ -68,7 +60,7 @@ def erase(
     Returns the result and, unless it is a dry run, the model's weights.
     """
     findings, names = Findings(waive), distinct_ids(erasure.subjects, "clients")
-    removal = _ClientRemoval(site, _resolve(method), findings)
+    removal = _ClientRemoval(site, resolve_method(method), findings)
     if not names:
         raise UnlearnError("The request names no client. Pass the names of those that leave.")
     if erasure.unknown == "raise":
@@ -96,17 +88,6 @@ def retrained_state(
         state = outcome.state
     findings.settle()
     return state
-
-
-def _resolve(method: object) -> RemovalMethod:
-    if isinstance(method, Retrain | FederatedMethod):
-        return method
-    if method is None or (isinstance(method, str) and method in _METHODS):
-        return _METHODS[method or Retrain.name]()
-    raise UnlearnError(
-        f"method={method!r} does not serve a federation. Use one of {some(_METHODS)}, or an "
-        "instance such as FedMemPrune() from lightning_unlearn.federated."
-    )
 
 
 def _refuse_unknown(history: History, names: list[str]) -> None:

@@ -24,6 +24,8 @@ class RoundReplay:
     present: list[str]
     names: dict[int, str]
     """The clients in reach, by their numbers."""
+    is_as_recorded: bool = True
+    """False once a client has dropped out of a round, or had another number of rows."""
 
     @classmethod
     def of(
@@ -82,7 +84,7 @@ class RoundReplay:
             )
 
     def play(
-        self, state: State, findings: Findings, seed: int | None = None
+        self, state: State, findings: Findings, seed: int | None = None, keep_updates: bool = False
     ) -> Iterator[RoundOutcome]:
         """``seed`` takes the place of the recorded one."""
         rounds = Rounds(self.clients)
@@ -90,7 +92,8 @@ class RoundReplay:
         for each in self.rounds:
             order = each.order if seed is None else replace(each.order, seed=seed)
             rows = {self.names[p.client]: p.rows for p in each.parts if p.client in self.names}
-            outcome = rounds.play(order, rows, state, everyone)
+            outcome = rounds.play(order, rows, state, everyone, keep_updates=keep_updates)
+            self.is_as_recorded &= outcome.rows == rows
             if outcome.left_out:
                 findings.warn(f"{_OTHER_BITS}: a remaining client was left out of a round.")
             if any(rows[name] != count for name, count in outcome.rows.items()):

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal, Protocol
 
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError, warn
+from lightning_unlearn.federated.client_task import ClientTask
 from lightning_unlearn.federated.weighted_mean import WRONG_SHAPES, Average, Dropout, checked
 
 Purpose = Literal["fit", "request"]
@@ -58,17 +59,6 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Ascent:
-    """What a leaving client is asked to do. ``radius`` is a distance between weights."""
-
-    radius: float
-    lr: float
-    epochs: int
-    max_loss: float
-    seed: int
-
-
-@dataclass(frozen=True)
 class Update:
     state: State
     rows: float
@@ -92,9 +82,12 @@ class Clients(Protocol):
     ) -> Iterator[tuple[str, Update | Dropout]]:
         """An answer for each name, in that order."""
 
-    def can_ascend(self, name: str) -> bool: ...
+    def can_perform(self, name: str, task: ClientTask) -> bool: ...
 
-    def ascend(self, name: str, state: State, ascent: Ascent) -> Update | Dropout: ...
+    def perform(
+        self, tasks: Mapping[str, ClientTask], state: State
+    ) -> Iterator[tuple[str, Update | Dropout]]:
+        """An answer for each name, in that order. The tasks are of one kind."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +97,8 @@ class RoundOutcome:
     rows: dict[str, float]
     left_out: dict[str, str]
     purpose: Purpose
+    updates: dict[str, Update] = field(default_factory=dict)
+    """Only on demand, since they take a model's memory each."""
 
     @property
     def round(self) -> Round:
@@ -122,18 +117,35 @@ class Rounds:
         self._failing: set[str] = set()
 
     def play(
-        self, order: Order, chosen: Collection[str], state: State, everyone: Collection[str]
+        self,
+        order: Order,
+        chosen: Collection[str],
+        state: State,
+        everyone: Collection[str],
+        task: ClientTask | None = None,
+        *,
+        keep_updates: bool = False,
     ) -> RoundOutcome:
-        average, rows, dropouts = Average(state), {}, {}
+        """With a ``task``, the clients do that in place of their usual training."""
+        average, rows, dropouts, updates = Average(state), {}, {}, {}
         # Sums of floats depend on their order.
-        for name, answer in self._clients.train(order, sorted(chosen), state):
+        names = sorted(chosen)
+        if task is None:
+            answers = self._clients.train(order, names, state)
+        else:
+            tasks = {name: replace(task, seed=order.seed_of(name)) for name in names}
+            answers = self._clients.perform(tasks, state)
+        for name, answer in answers:
             try:
                 update = accepted(answer, state)
             except Dropout as dropout:
                 dropouts[name] = dropout
             else:
                 average.add(update.state, update.rows)
-                rows[name] = update.rows
+                # A task counts its rows once for every epoch.
+                rows[name] = update.rows / task.epochs if task else update.rows
+                if keep_updates:
+                    updates[name] = update
         self._failing = (self._failing - rows.keys()) | dropouts.keys()
         if dropouts and not rows and self._failing.issuperset(everyone):
             name, last = dropouts.popitem()
@@ -145,7 +157,7 @@ class Rounds:
         for name, failure in dropouts.items():
             warn(f"Round {order.number} leaves out client {name!r}: {failure.cause} ({failure}).")
         left_out = {name: failure.cause for name, failure in dropouts.items()}
-        return RoundOutcome(order, average.result(), rows, left_out, self._purpose)
+        return RoundOutcome(order, average.result(), rows, left_out, self._purpose, updates)
 
 
 def accepted(answer: Update | Dropout, state: State) -> Update:

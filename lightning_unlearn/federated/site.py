@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.method import FederatedMethod
 from lightning_unlearn.federated.rounds import Clients, Round
 from lightning_unlearn.methods import Retrain
 from lightning_unlearn.requests.findings import Findings

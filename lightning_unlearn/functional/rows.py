@@ -151,6 +151,17 @@ class GradientRows:
             combined[name] = sum(parts[1:], parts[0]).reshape(parameter.shape)
         return combined
 
+    def squares(self) -> Vector:
+        """The diagonal of GᵀG: each value's squares, summed over the rows."""
+        summed = {}
+        for name, parameter in self._parameters.items():
+            pieces = self._pieces.get(name, ())
+            total = _squares(pieces, self.count, *_as_matrix(parameter.shape)) if pieces else None
+            summed[name] = (
+                torch.zeros_like(parameter) if total is None else total.view_as(parameter)
+            )
+        return summed
+
     def row(self, row: int) -> Vector:
         pieces = {name: [p.take(row) for p in pieces] for name, pieces in self._pieces.items()}
         return GradientRows(1, self._parameters, pieces).combine(torch.ones(1))
@@ -164,6 +175,17 @@ def _raised(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     # Apple's GPUs have no float64.
     tensor = tensor.cpu() if tensor.is_mps and dtype == torch.float64 else tensor
     return tensor.to(torch.promote_types(tensor.dtype, dtype))
+
+
+def _squares(pieces: Sequence[Piece], count: int, height: int, width: int) -> Tensor:
+    first = pieces[0]
+    if len(pieces) == 1 and isinstance(first, Outer) and first.left.shape[1] == 1:
+        return first.left[:, 0].square().T @ first.right[:, 0].square()
+    step, parts = max(1, BLOCK // (count * width)), []
+    for start in range(0, height, step):
+        bands = [piece.band(start, start + step) for piece in pieces]
+        parts.append(sum(bands[1:], bands[0]).square().sum(0))
+    return torch.cat(parts)
 
 
 def _gram(

@@ -28,6 +28,7 @@ from lightning_unlearn.store.keys import signing_key
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.records import RequestRecord
 from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.roles import PROGRESS
 
 Unknown = Literal["raise", "record"]
 
@@ -183,7 +184,7 @@ class LifeCycle:
                     number = self.request.id
                     if not self.batch:
                         store.journal.append("request.reopened", request=number)
-                self._drop_drafts()
+                self._drop_drafts(resumable_by=number)
             self.request, self._recorded = store.records.requests[number], True
         assert self.request is not None
         return self.request.id
@@ -250,10 +251,10 @@ class LifeCycle:
         return result
 
     def abandon(self) -> None:
-        """After a failure: the request stays pending, and its half-built weights go."""
+        """After a failure: the request stays pending, and weights that it cannot resume go."""
         if self._recorded:
             try:
-                self._drop_drafts()
+                self._drop_drafts(resumable_by=self.record())
                 self.store.journal.collect_garbage()
             except UnlearnError:
                 # The first error matters more, and the next call cleans up.
@@ -278,9 +279,10 @@ class LifeCycle:
         all_barred = contains(self._before.barred, self.own.samples).all()
         return pending or not (self._was_barred.all() and all_barred)
 
-    def _drop_drafts(self) -> None:
+    def _drop_drafts(self, resumable_by: int | None = None) -> None:
         for model in list(self.store.records.models.values()):
-            if model.state == "draft":
+            is_resumable = PROGRESS in model.files and model.request == resumable_by
+            if model.state == "draft" and not is_resumable:
                 self.store.recording.drop(model)
 
     def _requests(self) -> list[RequestRecord]:

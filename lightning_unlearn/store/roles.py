@@ -13,6 +13,8 @@ FEATURES = "features"
 SUMS = "sums"
 """Sums over all of a model's rows, from which its weights are solved."""
 MERGED = "merged"
+PROGRESS = "progress"
+"""Of a draft that its interrupted request can go on with."""
 
 
 def is_solved(model: Model) -> bool:

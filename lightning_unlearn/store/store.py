@@ -291,6 +291,9 @@ class Store:
                 ]
                 for model in named or [self.lineage.require(name)]:
                     self.journal.append("model.ended", model=model.id, state="retired")
+                    for draft in self.records.models.values():
+                        if draft.state == "draft" and draft.replaces == model.id:
+                            self.recording.drop(draft)
             self.journal.collect_garbage()
 
     def receipts(self, request: RequestRecord) -> list[Path]:

@@ -1,6 +1,7 @@
 """The client's side: a whole app for a LightningModule, and two additions to an app of your own."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -10,10 +11,11 @@ from lightning.pytorch import LightningModule
 from lightning_unlearn._runtime.randomness import isolated, seed_globals
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.federated.client_task import ClientTask
 from lightning_unlearn.federated.local import LocalTraining, checked_loader
-from lightning_unlearn.federated.rounds import Ascent, Update
+from lightning_unlearn.federated.registry import TASKS
+from lightning_unlearn.federated.rounds import Update
 from lightning_unlearn.integrations.flower.messages import (
-    ASCEND,
     EPOCHS,
     FORMAT,
     IDENTIFY,
@@ -62,7 +64,8 @@ def client_app(
                 "the node's Context, as in lambda context: ..."
             )
     app = ClientApp()
-    _answer_to_name(app, name, ascends=True, evaluates=val_loader is not None)
+    tasks = [kind.action for kind in TASKS]
+    _answer_to_name(app, name, ascends=True, tasks=tasks, evaluates=val_loader is not None)
 
     def opened(
         message: Message, context: Context, loader: LoaderFactory
@@ -84,10 +87,12 @@ def client_app(
         training, loader, state = opened(message, context, train_loader)
         return _reply(message, training.train(loader, state, config[EPOCHS], config[SEED]))
 
-    @app.train(ASCEND)
-    def ascend(message: Message, context: Context) -> Message:
+    def perform(kind: type[ClientTask], message: Message, context: Context) -> Message:
         training, loader, state = opened(message, context, train_loader)
-        return _reply(message, training.ascend(loader, state, Ascent(**_config_of(message))))
+        return _reply(message, training.perform(loader, state, kind(**_config_of(message))))
+
+    for kind in TASKS:
+        app.train(kind.action)(partial(perform, kind))
 
     if val_loader is not None:
 
@@ -137,7 +142,7 @@ def seed_mod(
         return call_next(message, context)
 
 
-def _answer_to_name(app: ClientApp, name: NameFactory | None, **abilities: bool) -> None:
+def _answer_to_name(app: ClientApp, name: NameFactory | None, **abilities: Any) -> None:
     @app.query(IDENTIFY)
     def identify(message: Message, context: Context) -> Message:
         identity = ConfigRecord({"format": FORMAT, "name": _name_of(context, name), **abilities})

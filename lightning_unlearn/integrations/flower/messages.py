@@ -13,8 +13,8 @@ from lightning_unlearn.errors import UnlearnError
 T = TypeVar("T")
 
 FORMAT = 1
-IDENTIFY, ASCEND = "unlearn_identify", "unlearn_ascend"
-"""Actions, of a query and of a train message."""
+IDENTIFY = "unlearn_identify"
+"""The action of a query. Each task of a method is an action of a train message."""
 SEED, EPOCHS = "unlearn-seed", "unlearn-epochs"
 """Keys that each train message's config gains."""
 ROWS = "num-examples"

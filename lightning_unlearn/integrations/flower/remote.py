@@ -10,10 +10,10 @@ from flwr.serverapp.strategy import FedAvg
 
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.federated.rounds import Ascent, Order, Update
+from lightning_unlearn.federated.client_task import ClientTask
+from lightning_unlearn.federated.rounds import Order, Update
 from lightning_unlearn.federated.weighted_mean import WRONG_SHAPES, Dropout
 from lightning_unlearn.integrations.flower.messages import (
-    ASCEND,
     EPOCHS,
     SEED,
     only,
@@ -54,12 +54,17 @@ class GridClients:
         for name in names:
             yield name, self._update(name, replies.pop(name, None))
 
-    def can_ascend(self, name: str) -> bool:
-        return name in self.roster.nodes and self.roster.nodes[name].ascends
+    def can_perform(self, name: str, task: ClientTask) -> bool:
+        return name in self.roster.nodes and task.action in self.roster.nodes[name].tasks
 
-    def ascend(self, name: str, state: State, ascent: Ascent) -> Update | Dropout:
-        replies = self.exchange(f"train.{ASCEND}", state, {name: asdict(ascent)})
-        return self._update(name, replies.get(name))
+    def perform(
+        self, tasks: Mapping[str, ClientTask], state: State
+    ) -> Iterator[tuple[str, Update | Dropout]]:
+        for action in {task.action for task in tasks.values()}:
+            configs = {name: asdict(task) for name, task in tasks.items()}
+            replies = self.exchange(f"train.{action}", state, configs)
+            for name in tasks:
+                yield name, self._update(name, replies.pop(name, None))
 
     def exchange(
         self, kind: str, state: State, configs: Mapping[str, dict[str, Any]], group: str = ""

@@ -7,11 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from lightning_unlearn.errors import UnlearnError, some, warn
+from lightning_unlearn.federated.projected_ascent import Ascent
 from lightning_unlearn.integrations.flower.internals import lacks_query
 from lightning_unlearn.integrations.flower.messages import FORMAT, IDENTIFY, only
 from lightning_unlearn.store.ids import canonical_id
@@ -29,7 +31,7 @@ class Node:
     id: int
     name: str
     is_named: bool = True
-    ascends: bool = False
+    tasks: tuple[str, ...] = ()
     evaluates: bool = True
 
 
@@ -101,10 +103,12 @@ class Roster:
                 f"its messages have format {identity.get('format')!r}, not {FORMAT}. Install the "
                 "server's version of lightning-unlearn there."
             )
+        # An app of the first release knows one task, and has a flag for it.
+        tasks: Any = identity.get("tasks", [Ascent.action] if identity.get("ascends") else [])
         return Node(
             node,
             canonical_id(identity.get("name"), "name"),
-            ascends=bool(identity.get("ascends")),
+            tasks=tuple(tasks),
             evaluates=bool(identity.get("evaluates")),
         )
 

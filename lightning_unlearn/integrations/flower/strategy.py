@@ -24,7 +24,7 @@ from lightning_unlearn._weights.stored import (
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
-from lightning_unlearn.federated.methods import FederatedMethod
+from lightning_unlearn.federated.method import FederatedMethod
 from lightning_unlearn.federated.request import erase, retrained_state
 from lightning_unlearn.federated.rounds import Order, Round, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
@@ -197,7 +197,7 @@ class UnlearningFedAvg(FedAvg):
             nodes = remote.roster.nodes.values()
             if isinstance(chosen, Retrain):
                 findings.note(_UNSEEN_SETTINGS)
-            if not all(node.ascends for node in nodes):
+            if not all(node.tasks for node in nodes):
                 findings.note(_OWN_STATE)
             if not all(node.is_named for node in nodes):
                 findings.note(NAMELESS)
