@@ -18,20 +18,18 @@ from lightning_unlearn._data.loaders import is_stream, offered_indices
 from lightning_unlearn._data.spot_check import spot_marks
 from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.recipe_inputs import RecipeInputs
-from lightning_unlearn._learners.tracker import Tracker, tracker_of
 from lightning_unlearn._lightning.packages import classes
-from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.file_guard import FileGuard
-from lightning_unlearn._runtime.internals import uncompiled
 from lightning_unlearn._runtime.patches import do_nothing
 from lightning_unlearn._runtime.randomness import global_state, restore_global_state, seed_globals
 from lightning_unlearn._weights.hashes import digest_of, digests_of
-from lightning_unlearn._weights.stored import published_state, put_weights, state_of
+from lightning_unlearn._weights.stored import published_state, state_of
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.recipe.handles import handle_of
 from lightning_unlearn.recipe.opened_files import opened_files
 from lightning_unlearn.recipe.row_choice import RowChoice
 from lightning_unlearn.recipe.run import Run, Setup
-from lightning_unlearn.store import Erased, Store
+from lightning_unlearn.store import Store
 
 # Generators that a recipe leaves unseeded start from this, so that each build finds them alike.
 _AMBIENT_SEED = 0x5EED_1E55
@@ -65,20 +63,20 @@ class Builder:
         self._require_set_up(setup)
         if torch.initial_seed() == ambient_seed:
             raise UnlearnError(f"{self.title} sets no seed, so no two builds are alike. {_SEED}")
-        tracker_in(setup).recipe = inputs
+        handle_of(setup).tracker.recipe = inputs
         if self.parent is not None:
             self._start_from(self.parent, setup)
         return setup
 
     def _start_from(self, parent: str, setup: Setup) -> None:
-        if tracker_in(setup).sharding:
+        handle = handle_of(setup)
+        if handle.tracker.sharding:
             raise UnlearnError(
                 f"{self.title} trains in shards, which cannot start from an earlier fit: each "
                 "would inherit all of its rows. Leave warm_start out."
             )
-        store, module = Store(self.store), uncompiled(setup.model)
-        module.configure_model()
-        put_weights(module, published_state(store, store.lineage.require(parent)))
+        store = Store(self.store)
+        handle.start_from(published_state(store, store.lineage.require(parent)))
 
     def build_twice(self, choice: RowChoice) -> Setup:
         """A trial build first shows what is wrong with a recipe, before a store is touched."""
@@ -87,7 +85,7 @@ class Builder:
             with keeping_files():
                 trial = self.build(choice, ambient_seed=_AMBIENT_SEED + 1)
                 before = _marks(trial, scratch)
-                job = job_for(trial, scratch)
+                job = handle_of(trial).job(scratch)
                 require_used(job)
             del trial, job
             setup = self.build(choice)
@@ -107,20 +105,10 @@ class Builder:
                 f"{self.title} returned a {type(setup).__name__}. Return Setup(trainer, model, "
                 "train_dataloaders=...), without calling fit."
             )
-        for name, kind in (("trainer", "Trainer"), ("model", "LightningModule")):
-            value = getattr(setup, name)
-            if not isinstance(uncompiled(value), classes(kind)):
-                raise UnlearnError(
-                    f"{self.title} gave a {type(value).__name__} as the Setup's {name}. "
-                    f"Give a Lightning {kind}."
-                )
-        tracker = tracker_of(setup.trainer)
-        if tracker is None:
-            raise UnlearnError(
-                f"{self.title} has a Trainer that records nothing. Give it "
-                "LineageCallback(run.store, ids=...) or SISACallback(run.store, ...)."
-            )
-        if (path := tracker.path(setup.trainer)) != self.store:
+        handle = handle_of(setup)
+        handle.check(self.title)
+        tracker = handle.tracker
+        if (path := handle.store) != self.store:
             raise UnlearnError(
                 f"{self.title} names another store, {path}. Give the callback run.store."
             )
@@ -162,15 +150,8 @@ def keeping_files() -> AbstractContextManager[None]:
     return FileGuard(do_nothing).active()
 
 
-def tracker_in(setup: Setup) -> Tracker:
-    """A module's ``configure_callbacks`` may make a new callback each time, so none is sought."""
-    tracker = tracker_of(setup.trainer)
-    assert tracker is not None
-    return tracker
-
-
 def inputs_of(setup: Setup) -> RecipeInputs:
-    inputs = tracker_in(setup).recipe
+    inputs = handle_of(setup).tracker.recipe
     assert inputs is not None
     return inputs
 
@@ -183,19 +164,14 @@ def require_used(job: Job) -> None:
     inputs.require_used(fit_data, job.erased)
 
 
-def job_for(setup: Setup, store: Store) -> Job:
-    """For reading the set-up's rows, with nothing erased."""
-    tracker, nothing = tracker_in(setup), Erased.combined([])
-    sources = Sources(setup.train_dataloaders, setup.val_dataloaders, setup.datamodule)
-    return Job(setup.trainer, tracker, store, None, nothing, nothing, setup.model, sources)
-
-
 def _marks(setup: Setup, scratch: Store) -> dict[str, str]:
     """Of all that can be seen without running a hook."""
+    handle = handle_of(setup)
+    setup = handle.as_lightning()
     marks = digests_of(state_of(setup.model))
     marks["torch's random state"] = digest_of(torch.get_rng_state())
     if not isinstance(setup.train_dataloaders, (type(None), *classes("LightningDataModule"))):
-        fit_data = FitData(scratch, tracker_in(setup).id_columns, setup.train_dataloaders)
+        fit_data = FitData(scratch, handle.tracker.id_columns, setup.train_dataloaders)
         for loader in (loader for loader in fit_data.train if not is_stream(loader)):
             indices = offered_indices(loader)
             rows = fit_data.catalogue.rows.positions(loader.dataset)[indices]

@@ -3,18 +3,16 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import wraps
 from typing import Any
 
 from lightning_unlearn._arguments import real_number
-from lightning_unlearn._learners.tracker import tracker_of
-from lightning_unlearn._lightning.internals import spawns
-from lightning_unlearn._lightning.packages import classes
 from lightning_unlearn._runtime.patches import do_nothing
 from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError, counted, some
 from lightning_unlearn.recipe.builder import Builder, imported, keeping_files
+from lightning_unlearn.recipe.handles import Handle, handle_of
 from lightning_unlearn.recipe.queue_result import ModelOutcome, QueueResult
 from lightning_unlearn.recipe.recipe import Recipe
 from lightning_unlearn.recipe.row_choice import RowChoice
@@ -199,9 +197,8 @@ class _Batch:
         @wraps(function)
         def reporting(run: Run) -> Setup:
             setup = function(run)
-            is_whole = isinstance(setup, Setup) and isinstance(setup.trainer, classes("Trainer"))
-            if is_whole and (tracker := tracker_of(setup.trainer, setup.model)):
-                raise _NameFound(tracker.name)
+            if handle := _handle_if_whole(setup):
+                raise _NameFound(handle.tracker.name)
             # The builder explains what is wrong with it.
             return setup
 
@@ -290,9 +287,7 @@ def _unattended(function: Function, *, is_current: bool) -> Function:
         # An earlier fit's scaler must not take the place of the one in use.
         with nullcontext() if is_current else keeping_files():
             setup = function(run)
-        trainer: Any = getattr(setup, "trainer", None)
-        is_trainer = isinstance(trainer, classes("Trainer"))
-        if is_trainer and trainer.world_size > 1 and not spawns(trainer):
+        if (handle := _handle_if_whole(setup)) and not handle.starts_its_processes:
             raise UnlearnError(
                 "Its strategy starts the whole command again for each rank, and each would serve "
                 "the queue. Use strategy='ddp_spawn', or call Recipe.unlearn(requests=[...]) in a "
@@ -301,6 +296,14 @@ def _unattended(function: Function, *, is_current: bool) -> Function:
         return setup
 
     return build
+
+
+def _handle_if_whole(setup: Any) -> Handle | None:
+    if isinstance(setup, Setup):
+        with suppress(UnlearnError):
+            (handle := handle_of(setup)).check("")
+            return handle
+    return None
 
 
 def _key(model: Model) -> tuple[str, int]:

@@ -15,9 +15,9 @@ from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.audit.checks import Verification
 from lightning_unlearn.audit.verification import verify
 from lightning_unlearn.errors import UnlearnError, UnlearnWarning, warn
-from lightning_unlearn.loop import UnlearnLoop
 from lightning_unlearn.methods import resolve_method
-from lightning_unlearn.recipe.builder import Builder, imported, inputs_of, keeping_files, tracker_in
+from lightning_unlearn.recipe.builder import Builder, imported, inputs_of, keeping_files
+from lightning_unlearn.recipe.handles import handle_of
 from lightning_unlearn.recipe.row_choice import RowChoice
 from lightning_unlearn.recipe.run import Run, Setup
 from lightning_unlearn.recipe.twin_test import TwinTest, run_twin_test
@@ -84,10 +84,10 @@ class Recipe:
         builder = replace(self._builder, parent=self.name if chain else None)
         with isolated():
             setup = builder.build_twice(RowChoice(self.store, segment=len(chain)))
-            inputs = inputs_of(setup)
+            inputs, handle = inputs_of(setup), handle_of(setup)
             with _as_recipe(setup):
-                setup.trainer.fit(**setup.arguments())
-        if tracker_in(setup).sharding and setup.trainer.world_size == 1:
+                handle.fit()
+        if handle.tracker.sharding and handle.processes == 1:
             kept = (ids[row] for ids, _, mask in inputs.calls for row in np.flatnonzero(mask)[:64])
             self._warn_of_full_retrains([*kept])
         return setup
@@ -151,7 +151,7 @@ class Recipe:
             choice = RowChoice(self.store, self.name, segment=len(chain) - 1)
             setup = self._builder_of(chain, len(chain) - 1).build(choice)
             options = {"store": self.store} | options
-            return verify(receipt, trainer=setup.trainer, **setup.arguments(), **options)
+            return verify(receipt, **handle_of(setup).replay_arguments(), **options)
 
     def check(
         self, ids: Any = (), *, max_epochs: int | None = None, rows: int | None = None
@@ -210,8 +210,8 @@ class Recipe:
                 with isolated(), keeping_files() if options.get("dry_run") else nullcontext():
                     setup = build(choice)
                     with _as_recipe(setup, is_spent=is_spent):
-                        result = UnlearnLoop(setup.trainer).run(
-                            choice.ids, subjects=choice.subjects, **setup.arguments(), **options
+                        result = handle_of(setup).unlearn(
+                            choice.ids, subjects=choice.subjects, **options
                         )
             except SpentSetUp:
                 is_spent = True
@@ -246,7 +246,7 @@ def _as_recipe(setup: Setup, *, is_spent: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        tracker_in(setup).recipe = None
+        handle_of(setup).tracker.recipe = None
 
 
 def _planned_through(plan: UnlearnResult, later: list[Model], store: Store) -> UnlearnResult:

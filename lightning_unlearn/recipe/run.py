@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningModule, Trainer
 from numpy.typing import NDArray
 
 from lightning_unlearn._data.rows import as_column
@@ -21,15 +20,17 @@ class Setup:
     """All that a script hands to ``trainer.fit``.
 
     Attributes:
-        trainer: A Trainer with a ``LineageCallback`` or a ``SISACallback`` on ``run.store``.
+        trainer: A Trainer with a ``LineageCallback`` or a ``SISACallback`` on ``run.store``. One of
+            transformers or TRL has ``HFLineageCallback`` or ``HFSISACallback``, and brings its own
+            model and datasets, so ``Setup(trainer)`` is enough.
         model: The untrained module.
         train_dataloaders: The training data, unless a DataModule or the module supplies it.
         val_dataloaders: The validation data, likewise.
         datamodule: The data as a ``LightningDataModule``, in place of loaders.
     """
 
-    trainer: Trainer
-    model: LightningModule
+    trainer: Any
+    model: Any = None
     train_dataloaders: Any = None
     val_dataloaders: Any = None
     datamodule: Any = None

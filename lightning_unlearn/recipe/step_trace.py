@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_unlearn._lightning.packages import Callback
 from lightning_unlearn._lightning.run_recorder import RecordingCallback
 from lightning_unlearn._runtime.internals import tree_map
 from lightning_unlearn._weights.hashes import digest_of, digests_of
 
-_Place = tuple[int | None, int | None]
+Place = tuple[int | None, int | None]
+"""A shard and a slice."""
 
 
 @dataclass
@@ -25,40 +26,29 @@ class _Step:
     after: dict[str, str] = field(default_factory=dict)
 
 
-class _Steps(dict[_Place, list[_Step]]):
-    def __deepcopy__(self, memo: Any) -> "_Steps":
-        """Callbacks are reset for each child Trainer, and this has to outlast that."""
-        return self
-
-
-class StepTrace(Callback):
+class StepTrace:
     """Training a stage again replaces its steps, so the trace is always the current model's."""
 
     def __init__(self) -> None:
-        self.steps = _Steps()
+        self.steps: dict[Place, list[_Step]] = {}
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        runs = [
-            c.recorder.run for c in callbacks if isinstance(c, RecordingCallback) and c.recorder
-        ]
-        self._own = self.steps[(runs[0].shard, runs[0].slice) if runs else (None, None)] = []
+    def __deepcopy__(self, memo: Any) -> "StepTrace":
+        """Callbacks are reset for each child Trainer, and this has to outlast that."""
+        return self
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def begin(self, place: Place) -> None:
+        self._own = self.steps[place] = []
+
+    def before_step(self, module: nn.Module, batch: Any, optimizers: Any, epoch: int) -> None:
         values = tree_map(lambda x: x if isinstance(x, Tensor | int | float | str) else None, batch)
-        rates = [float(g.get("lr", 0)) for own in trainer.optimizers for g in own.param_groups]
-        before = _marks(pl_module)
+        rates = [float(group.get("lr", 0)) for own in optimizers for group in own.param_groups]
+        before = _marks(module)
         if self._own and before == self._own[-1].after:
             before = self._own[-1].after
-        self._own.append(_Step(trainer.current_epoch, before, digest_of(values), rates))
+        self._own.append(_Step(epoch, before, digest_of(values), rates))
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self._own[-1].loss = digest_of(outputs.get("loss") if isinstance(outputs, dict) else None)
-        self._own[-1].after = _marks(pl_module)
+    def after_step(self, module: nn.Module, loss: Any) -> None:
+        self._own[-1].loss, self._own[-1].after = digest_of(loss), _marks(module)
 
     def first_parting(self, twin: "StepTrace") -> str:
         return next(
@@ -78,7 +68,29 @@ class StepTrace(Callback):
                 yield f"Training{stage} takes {len(ours)} steps, and {len(theirs)} in the twin."
 
 
-def _marks(module: LightningModule) -> dict[str, str]:
+class TracingCallback(Callback):
+    def __init__(self, trace: StepTrace) -> None:
+        self.trace = trace
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        runs = [
+            c.recorder.run for c in callbacks if isinstance(c, RecordingCallback) and c.recorder
+        ]
+        self.trace.begin((runs[0].shard, runs[0].slice) if runs else (None, None))
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self.trace.before_step(pl_module, batch, trainer.optimizers, trainer.current_epoch)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.trace.after_step(pl_module, outputs.get("loss") if isinstance(outputs, dict) else None)
+
+
+def _marks(module: nn.Module) -> dict[str, str]:
     """For buffers one each, so that they can be named; for the trained weights, one in all."""
     trained = [p for p in module.parameters() if p.requires_grad]
     buffers = {f"`{name}`": buffer for name, buffer in module.named_buffers()}

@@ -11,16 +11,13 @@ import numpy as np
 
 from lightning_unlearn._data.item_digests import ItemReader
 from lightning_unlearn._learners.isolation.rows import ids_of, is_readable
-from lightning_unlearn._lightning.internals import set_max_epochs
-from lightning_unlearn._lightning.outside_state import OutsideState
-from lightning_unlearn._lightning.packages import classes, require_one_process
-from lightning_unlearn._lightning.prefixed_logger import SilentLogger
 from lightning_unlearn._lightning.routine_messages import quiet
 from lightning_unlearn._lightning.settings import differences
 from lightning_unlearn._weights.module_state import constant_digests
 from lightning_unlearn._weights.stored import Start
 from lightning_unlearn.errors import UnlearnError, UnlearnWarning, counted, some
-from lightning_unlearn.recipe.builder import Builder, inputs_of, job_for, keeping_files, tracker_in
+from lightning_unlearn.recipe.builder import Builder, inputs_of, keeping_files
+from lightning_unlearn.recipe.handles import handle_of
 from lightning_unlearn.recipe.row_choice import RowChoice, TrialChoice
 from lightning_unlearn.recipe.run import Setup
 from lightning_unlearn.recipe.step_trace import StepTrace
@@ -29,14 +26,6 @@ from lightning_unlearn.store.numbers import Numbers, union, within, without
 
 _SHARE_ERASED, _LEAST_ERASED = 0.05, 5
 _SHOWN = 3
-# Without them a job takes the fit's own data, and sets no DataModule up a second time.
-_AS_FITTED: dict[str, Any] = dict.fromkeys(("train_dataloaders", "val_dataloaders", "datamodule"))
-_LEFT_OUT = classes(
-    "callbacks.ProgressBar",
-    "callbacks.ModelSummary",
-    "callbacks.OnExceptionCheckpoint",
-    "cli.SaveConfigCallback",
-)
 
 
 @dataclass(repr=False)
@@ -88,7 +77,7 @@ def run_twin_test(
         test = TwinTest([], ids or fitted.cheapest_ids())
         read_outside = fitted.read_by_hooks(test.ids)
         try:
-            result = fitted.setup.trainer.unlearn(test.ids)  # type: ignore[attr-defined]
+            result = fitted.setup.trainer.unlearn(test.ids)
         except UnlearnError as error:
             if ids and fitted.lacks(ids):
                 raise
@@ -113,16 +102,14 @@ class _TracedFit:
     """A fit in a scratch store, with all that another one is compared by."""
 
     def __init__(self, builder: Builder, setup: Setup, max_epochs: int | None) -> None:
-        self.setup, self.trace, tracker = setup, StepTrace(), tracker_in(setup)
-        require_one_process(setup.trainer)
-        _send_output_to(setup.trainer, builder.store.with_suffix(".output"))
-        setup.trainer.callbacks.insert(0, self.trace)  # type: ignore[attr-defined]
-        if max_epochs is not None:
-            slices = tracker.sharding.slices if tracker.sharding else 1
-            set_max_epochs(setup.trainer, max(max_epochs, slices))
+        self._handle = handle = handle_of(setup)
+        self.setup, self.trace, tracker = setup, StepTrace(), handle.tracker
+        if max_epochs is not None and tracker.sharding:
+            max_epochs = max(max_epochs, tracker.sharding.slices)
+        handle.prepare_trial(self.trace, builder.store.with_suffix(".output"), max_epochs)
         self._constants = constant_digests(setup.model)
-        self._outside = OutsideState(setup.trainer, setup.model, ())
-        setup.trainer.fit(**setup.arguments())
+        self._outside = handle.outside_state()
+        handle.fit()
         self._kept_outside = self._outside.after_training()
         inputs, tracker.recipe = inputs_of(setup), None
         self._store = Store(builder.store)
@@ -130,7 +117,7 @@ class _TracedFit:
         self._model = self._store.lineage.require(tracker.name)
         self.weights = self._model.weights
         self._start = Start.of(self._store, self._model).digests
-        self._fit_data = job_for(replace(setup, **_AS_FITTED), self._store).fit_data
+        self._fit_data = handle.job(self._store, as_fitted=True).fit_data
         inputs.require_used(self._fit_data, Erased.combined([]))
         self._rows = self._digests_by_id()
         members = union(map(self._store.lineage.members, self._store.lineage.runs(self._model)))
@@ -165,8 +152,8 @@ class _TracedFit:
         """What differs before any training."""
         starts = _differing(self._start | self._constants, twin._start | twin._constants)
         yield from (f"`{name}` differs before the first step." for name in starts[:_SHOWN])
-        for part in ("trainer", "loaders"):
-            shaping = (fit._model.recipe[part]["shaping"] for fit in (self, twin))
+        settings = (fit._handle.recorded_settings(fit._model) for fit in (self, twin))
+        for shaping in zip(*settings, strict=True):
             if changes := differences(*shaping):
                 yield f"Without the rows the settings differ: {changes}."
         if moved := sorted(twin._trained - self._trained):
@@ -198,10 +185,3 @@ class _TracedFit:
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     return [name for name, value in one.items() if other.get(name, value) != value]
-
-
-def _send_output_to(trainer: Any, folder: Path) -> None:
-    trainer.loggers = [SilentLogger(str(folder)) for _ in trainer.loggers]
-    trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _LEFT_OUT)]
-    for place, callback in enumerate(trainer.checkpoint_callbacks):
-        callback.dirpath = str(folder / str(place))
