@@ -12,6 +12,7 @@ from lightning_unlearn.methods.dpo import DPO
 from lightning_unlearn.methods.finetune import FineTune
 from lightning_unlearn.methods.grad_diff import GradDiff
 from lightning_unlearn.methods.gradient_ascent import GradientAscent
+from lightning_unlearn.methods.harry_potter import HarryPotter
 from lightning_unlearn.methods.influence import InfluenceUpdate
 from lightning_unlearn.methods.neggrad_plus import NegGradPlus
 from lightning_unlearn.methods.npo import NPO
@@ -20,10 +21,13 @@ from lightning_unlearn.methods.own import OwnMethod
 from lightning_unlearn.methods.retrain import Retrain
 from lightning_unlearn.methods.rmu import RMU
 from lightning_unlearn.methods.salun import SalUn
+from lightning_unlearn.methods.satimp import SatImp
 from lightning_unlearn.methods.scrub import SCRUB
 from lightning_unlearn.methods.simnpo import SimNPO
 from lightning_unlearn.methods.sisa import SISA
 from lightning_unlearn.methods.ssd import SSD
+from lightning_unlearn.methods.undial import UNDIAL
+from lightning_unlearn.methods.wga import WGA
 
 __all__ = [
     "DPO",
@@ -32,11 +36,14 @@ __all__ = [
     "SCRUB",
     "SISA",
     "SSD",
+    "UNDIAL",
+    "WGA",
     "Context",
     "Distillation",
     "FineTune",
     "GradDiff",
     "GradientAscent",
+    "HarryPotter",
     "InfluenceUpdate",
     "LossMethod",
     "MatchBase",
@@ -45,6 +52,7 @@ __all__ = [
     "OrthoGrad",
     "Retrain",
     "SalUn",
+    "SatImp",
     "SimNPO",
     "Suppress",
 ]
@@ -68,6 +76,10 @@ _BY_NAME: dict[str, type[Method]] = {
         DPO,
         RMU,
         Distillation,
+        UNDIAL,
+        WGA,
+        SatImp,
+        HarryPotter,
     )
 }
 

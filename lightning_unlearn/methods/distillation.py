@@ -8,7 +8,7 @@ from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.adapters import require_only_adapters
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.goals import Goal
-from lightning_unlearn.methods.language import LanguageMethod, answer_task
+from lightning_unlearn.methods.language import LanguageMethod
 
 
 @dataclass
@@ -44,4 +44,4 @@ class Distillation(LanguageMethod):
         return ((student.exp() - teacher.exp()) * (student - teacher)).sum(-1).mean() / 2
 
     def _log_probs(self, context: Context, batch: Batch) -> Tensor:
-        return context.call(answer_task(context).answer_logits, batch).log_softmax(-1)
+        return self.answer_logits(context, batch).log_softmax(-1)

@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Protocol, cast
+from typing import Any, ClassVar, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,12 @@ class AnswerTask(Protocol):
 
     def answer_logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """The logits at the answers' tokens."""
+
+    def answer_tokens(self, model: nn.Module, batch: Batch) -> Any:
+        """An object with each position's ``log_probs``, and the ``mask`` of the answers."""
+
+    def aligned(self, model: nn.Module, batch: Batch) -> tuple[Any, Tensor]:
+        """The inputs, and the token that each position should predict, or -100."""
 
     def activations(
         self, model: nn.Module, batch: Batch, layer: int | None
@@ -119,7 +125,21 @@ class LanguageMethod(LossMethod):
         """The rule for one run's steps, on a copy so that no later run meets its references."""
         run = copy.copy(self)
         run._references = {}
+        run.prepare(context, monitor)
         return LossMethod.directions(run, context, monitor)
+
+    def prepare(self, context: Context, monitor: Monitor) -> None:
+        """Work out what a run needs before its first step. It leaves the weights as they are."""
+
+    def answer_logits(self, context: Context, batch: Batch) -> Tensor:
+        """The logits at the answers' tokens, one token after another."""
+        return context.call(answer_task(context).answer_logits, batch)
+
+    def token_log_probs(self, context: Context, batch: Batch) -> Tensor:
+        """The log-probabilities of the answers' tokens, one token after another."""
+        tokens = context.call(answer_task(context).answer_tokens, batch)
+        log_probs: Tensor = tokens.log_probs[tokens.mask]
+        return log_probs
 
     def log_likelihood(self, context: Context, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's log-probability summed over its answer, and its number of tokens."""

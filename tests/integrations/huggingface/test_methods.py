@@ -15,10 +15,14 @@ from lightning_unlearn.methods import (
     DPO,
     NPO,
     RMU,
+    UNDIAL,
+    WGA,
     Context,
     GradDiff,
     GradientAscent,
+    HarryPotter,
     OrthoGrad,
+    SatImp,
     SimNPO,
     Suppress,
 )
@@ -112,7 +116,10 @@ def erase(model, task, method, **options):
     return UnlearnLoop(trainer()).run(method=method, model=model, task=task, **data | options)
 
 
-@pytest.mark.parametrize("kind", [GradDiff, NPO, SimNPO, DPO, RMU, OrthoGrad, GradientAscent])
+@pytest.mark.parametrize(
+    "kind",
+    [GradDiff, NPO, SimNPO, DPO, RMU, OrthoGrad, GradientAscent, UNDIAL, WGA, SatImp, HarryPotter],
+)
 def test_each_method_forgets_one_person_more_than_the_others(kind, memorised, task):
     assert nll(memorised, task, ROWS).max() < 0.1
     result = erase(memorised, task, kind(goal=FORGOTTEN, max_utility_drop=None))

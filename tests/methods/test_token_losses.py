@@ -1,0 +1,86 @@
+"""The formulas of the methods that work token by token, on a table of logits."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_unlearn.methods import UNDIAL, WGA, Context, GradDiff, HarryPotter, SatImp
+
+pytestmark = pytest.mark.parametrize("seed", range(3))
+
+
+class Table(nn.Module):
+    """The logits of two rows of four positions are its weights."""
+
+    def __init__(self, seed):
+        super().__init__()
+        chance = torch.Generator().manual_seed(seed)
+        self.logits = nn.Parameter(2 * torch.randn(2, 4, 5, generator=chance, dtype=torch.float64))
+        self.labels = torch.randint(5, (2, 4), generator=chance)
+        self.labels[0, :2] = self.labels[1, 3] = -100
+
+
+class Task:
+    def aligned(self, model, batch):
+        return batch, batch
+
+    def answer_logits(self, model, batch):
+        return model.logits[batch != -100]
+
+    def answer_tokens(self, model, batch):
+        losses = F.cross_entropy(model.logits.mT, batch, reduction="none")
+        return SimpleNamespace(log_probs=-losses, mask=batch != -100)
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model.logits.mT, batch)
+
+
+def gradient(method, model):
+    context = Context(model, [model.labels], task=Task())
+    with context.attempt(0, changes=model.parameters()):
+        return context.gradient(method.forget_loss(context, model.labels))["logits"]
+
+
+def true_probabilities(model, values):
+    known = model.labels != -100
+    return values[known].gather(1, model.labels[known, None])[:, 0]
+
+
+def test_undial_aims_at_the_start_with_the_true_token_lowered(seed):
+    model = Table(seed)
+    before = true_probabilities(model, model.logits.softmax(-1))
+    # The gradient of a cross-entropy is the prediction less the target, over five tokens.
+    slope = gradient(UNDIAL(beta=3), model)
+    lowered = before * torch.e**-3
+    torch.testing.assert_close(
+        before - 5 * true_probabilities(model, slope), lowered / (1 - before + lowered)
+    )
+    assert not slope[model.labels == -100].any()
+    assert gradient(UNDIAL(beta=0), model).abs().max() < 1e-12
+
+
+def test_wga_is_ascent_on_a_power_of_the_probability(seed):
+    model = Table(seed)
+    torch.testing.assert_close(gradient(WGA(beta=0), model), gradient(GradDiff(), model))
+    powers = true_probabilities(model, model.logits.softmax(-1)) ** 1.5
+    [expected] = torch.autograd.grad(powers.mean() / 1.5, model.logits)
+    torch.testing.assert_close(gradient(WGA(beta=1.5), model), expected)
+
+
+def test_satimp_extends_wga_and_peaks_where_its_powers_say(seed):
+    model, first, second = Table(seed), 2.0 + seed, 1.0 + seed / 2
+    torch.testing.assert_close(gradient(SatImp(first, 0), model), gradient(WGA(first), model))
+    probabilities = torch.linspace(0.001, 1, 1000)
+    peak = probabilities[SatImp(first, second).weights(probabilities.log()).argmax()]
+    assert float(peak) == pytest.approx(first / (first + second), abs=0.001)
+
+
+def test_harry_potter_lowers_only_the_logits_that_rose(seed):
+    original, reinforced = Table(seed).logits, Table(seed + 10).logits
+    generic = HarryPotter().generic_logits(original, reinforced)
+    assert torch.equal(generic < original, reinforced > original)
+    assert torch.equal(generic == original, reinforced <= original)
+    assert torch.equal(HarryPotter(strength=0).generic_logits(original, reinforced), original)
