@@ -48,6 +48,7 @@ class UnlearnLoop:
         unknown: Unknown = "raise",
         dry_run: bool = False,
         purge: bool = False,
+        purge_remote: bool = False,
         waive: Collection[str] = (),
         check: bool = True,
         max_missing: float = 0.1,
@@ -72,6 +73,7 @@ class UnlearnLoop:
             unknown: ``"record"`` goes on past ids that the store never saw, and bars them.
             dry_run: Show the shards, the cost and the files, and change nothing.
             purge: Delete the user's own tainted checkpoints, instead of only listing them.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule, of ``"settings"``, ``"rows"`` and ``"starting_state"``.
             check: Compare a module and data that were built anew, without the rows, with all that
                 the request reuses. Without that, ``result.isolation`` is ``"assumed"``.
@@ -104,7 +106,9 @@ class UnlearnLoop:
             model = tracker.module if model is None else model
             sources = sources.filled_from(tracker.sources)
         ids, subjects = distinct_ids(ids), distinct_ids(subjects, "subjects")
-        erasure = Erasure(ids, subjects, unknown, dry_run, purge, list(requests), receipts)
+        erasure = Erasure(
+            ids, subjects, unknown, dry_run, purge, list(requests), receipts, purge_remote
+        )
         given: dict[str, Any] = {"given_module": model, "given": sources}
         given |= {"findings": Findings(waive)}
         given |= {"task": task, "forget": forget, "retain": retain, "check": check}

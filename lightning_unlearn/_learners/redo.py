@@ -37,7 +37,7 @@ class Retrained:
     weights: str
     adopt: Callable[[], nn.Module] | None = None
     visits: int | None = None
-    best: tuple[Path, str] | None = None
+    best: tuple[Path | str, str] | None = None
     """The checkpoint that the user's callback chose as the best, and its weights hash."""
 
 

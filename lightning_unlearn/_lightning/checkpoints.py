@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_unlearn._lightning import internals
-from lightning_unlearn._lightning.packages import classes
-from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._lightning.saved_files import SavedFiles, files_in
+from lightning_unlearn._lightning.uploads import record_loggers, upload_watches
 from lightning_unlearn._weights.stored import Start, sight
 from lightning_unlearn._weights.taint import (
     STAMP,
@@ -20,6 +19,7 @@ from lightning_unlearn._weights.taint import (
 )
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Model, RunRecord, Store
+from lightning_unlearn.store.urls import is_url, without_credentials
 
 
 @dataclass
@@ -35,9 +35,11 @@ class Training:
 class CheckpointWatch:
     """Stays on the strategy after a fit, since ``trainer.save_checkpoint`` calls no hook."""
 
-    def __init__(self, store: Store, strategy: Any, sharded: bool) -> None:
-        self.store, self._strategy, self._sharded = store, strategy, sharded
-        self.training: Training | None = None
+    def __init__(self, store: Store, trainer: Trainer, sharded: bool) -> None:
+        self.store, self._sharded = store, sharded
+        self._strategy: Any = trainer.strategy
+        self._loggers = list(trainer.loggers)
+        self._training: Training | None = None
         self.loaded = self.is_fitting = False
         self.loaded_model: int | None = None
         self.loaded_path = ""
@@ -45,15 +47,27 @@ class CheckpointWatch:
         """The loaded one, until the fit has recorded it."""
         self.saved: dict[str, str | None] = {}
         """The paths that were saved, with the weights' hash if that was during training."""
-        self._unwritten: list[tuple[Any, Model, RunRecord | None]] = []
+        self._files = SavedFiles(store, trainer.strategy)
 
     @classmethod
     def on(cls, trainer: Trainer, store: Store, *, sharded: bool = False) -> "CheckpointWatch":
         """``sharded`` where the model is an ensemble, which no checkpoint can stand in for."""
-        watch = cls(store, trainer.strategy, sharded)
+        watch = cls(store, trainer, sharded)
         internals.choose_checkpoint_with(trainer, _no_checkpoint if sharded else None)
-        internals.route_checkpoints(trainer, watch.save, watch.load)
+        internals.route_checkpoints(trainer, watch.save, watch.load, watch.remove)
+        for uploads in upload_watches(trainer.loggers):
+            vars(uploads).update(store=store, wait_for=watch._files.wait_for)
         return watch
+
+    @property
+    def training(self) -> Training | None:
+        return self._training
+
+    @training.setter
+    def training(self, training: Training | None) -> None:
+        self._training = training
+        if training:
+            record_loggers(self.store, training.model, self._loggers)
 
     def load(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Refuses before the module is touched, which ``on_load_checkpoint`` could not."""
@@ -61,6 +75,7 @@ class CheckpointWatch:
         if self._sharded:
             _no_checkpoint(None, path)
         store.journal.refresh()
+        shown = without_credentials(str(path))
         try:
             checkpoint: dict[str, Any] = type(strategy).load_checkpoint(
                 strategy, path, *args, **kwargs
@@ -69,14 +84,14 @@ class CheckpointWatch:
             if not any(artifact.purged for artifact in store.records.artifacts.values()):
                 raise
             raise UnlearnError(
-                f"The checkpoint {path} is gone; it may have been purged for holding erased "
+                f"The checkpoint {shown} is gone; it may have been purged for holding erased "
                 "samples. Use the unlearned weights: load(store, model)."
             ) from error
         if str(path) in self.saved and self.saved[str(path)] is None and self.is_fitting:
             # A finder of the learning rate or the batch size puts back what it had just saved.
             return checkpoint
         models = models_in(store, checkpoint)
-        refuse_tainted(store, models, f"The checkpoint {path}")
+        refuse_tainted(store, models, f"The checkpoint {shown}")
         self.loaded, self.checkpoint = True, checkpoint if self.is_fitting else None
         self.loaded_path = str(path)
         self.loaded_model = stamped_model(store, checkpoint) or max(models, default=None)
@@ -101,31 +116,33 @@ class CheckpointWatch:
             )
         if models:
             checkpoint[STAMP] = {"store": store.records.identity["id"], "model": models[-1].id}
+        path, is_writer = str(filepath), strategy.is_global_zero and bool(models)
+        before = files_in(path) if is_writer else {}
         type(strategy).save_checkpoint(strategy, checkpoint, filepath, *args, **kwargs)
-        self._unwritten += [(filepath, model, run) for model in models]
-        if not (
-            training and isinstance(strategy.checkpoint_io, classes("plugins.AsyncCheckpointIO"))
-        ):
+        if is_writer:
+            self._files.add(path, [(model.id, run.id if run else None) for model in models], before)
+        if not training:
+            # No hook would follow, so a write in the background is waited for.
             self.record_files()
 
+    def remove(self, filepath: Any) -> None:
+        is_remote = is_url(filepath) and self._strategy.is_global_zero
+        if is_remote:
+            self.record_files()
+        type(self._strategy).remove_checkpoint(self._strategy, filepath)
+        if is_remote:
+            self._files.forget_if_gone(str(filepath))
+
     def record_files(self) -> None:
-        """Call it again after a fit, for the files that were written in the background."""
-        files, self._unwritten = self._unwritten, []
-        for path, model, run in files if self._strategy.is_global_zero else ():
-            where = path if "://" in str(path) else Path(path).resolve()
-            ranks_of(self.store).record(_add_artifact, self.store, where, model, run)
-
-
-def _add_artifact(store: Store, path: str | Path, model: Model, run: RunRecord | None) -> None:
-    if isinstance(path, str) or path.is_file():
-        store.artifacts.add(path, model, run)
+        """Call it after a fit, to wait for the files that are written in the background."""
+        self._files.record_written()
 
 
 def _no_checkpoint(stage: Any, path: Any, **details: Any) -> None:
     """Also stops ``trainer.test()`` from picking the best checkpoint of the last shard."""
     if path is not None:
         raise UnlearnError(
-            f"ckpt_path={str(path)!r} cannot be used with SISA: a checkpoint holds one shard at "
-            "most, perhaps with erased samples, and the ensemble lives in the store. Leave "
-            "ckpt_path out, or call load(store, model)."
+            f"ckpt_path={without_credentials(str(path))!r} cannot be used with SISA: a checkpoint "
+            "holds one shard at most, perhaps with erased samples, and the ensemble lives in the "
+            "store. Leave ckpt_path out, or call load(store, model)."
         )

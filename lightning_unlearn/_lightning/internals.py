@@ -7,6 +7,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
 from importlib import import_module, metadata
@@ -27,6 +28,7 @@ from lightning_unlearn._lightning.packages import PACKAGES, classes, from_packag
 from lightning_unlearn._runtime.internals import uncompiled
 from lightning_unlearn._runtime.patches import do_nothing, patched
 
+T = TypeVar("T")
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 Ask = Callable[[], Any]
 """Returns loaders, as a ``train_dataloader`` or ``val_dataloader`` hook does."""
@@ -308,10 +310,30 @@ def resume_from(trainer: Trainer, checkpoint: dict[str, Any] | None) -> None:
 
 
 def route_checkpoints(
-    trainer: Trainer, save: Callable[..., None], load: Callable[..., dict[str, Any]]
+    trainer: Trainer,
+    save: Callable[..., None],
+    load: Callable[..., dict[str, Any]],
+    remove: Callable[[Any], None],
 ) -> None:
-    """Replace the strategy's two methods. Those of its class still reach the disk."""
-    vars(trainer.strategy).update(save_checkpoint=save, load_checkpoint=load)
+    """Replace the strategy's three methods. Those of its class still reach the disk."""
+    vars(trainer.strategy).update(
+        save_checkpoint=save, load_checkpoint=load, remove_checkpoint=remove
+    )
+
+
+def after_background_saves(plugin: Any, action: Callable[[], T]) -> Future[T | None] | None:
+    """Queue ``action`` behind an ``AsyncCheckpointIO``'s writes, to run unless one has failed."""
+    while isinstance(plugin, classes("plugins.io.wrapper._WrappingCheckpointIO")):
+        state = vars(plugin)
+        if executor := state.get("_executor"):
+            queued: Future[T | None] = executor.submit(_unless_failed, state, action)
+            return queued
+        plugin = state["_checkpoint_io"]
+    return None
+
+
+def _unless_failed(state: dict[str, Any], action: Callable[[], T]) -> T | None:
+    return None if state["_error"] else action()
 
 
 def has_just_saved(callback: Any, role: str, step: int) -> bool:
@@ -329,7 +351,13 @@ def checkpoint_folder(trainer: Trainer, callback: Any, dirpath: str | None) -> s
 
 # Strategies
 
-_REPLACED_METHODS = ("save_checkpoint", "load_checkpoint", "process_dataloader", "configure_ddp")
+_REPLACED_METHODS = (
+    "save_checkpoint",
+    "load_checkpoint",
+    "remove_checkpoint",
+    "process_dataloader",
+    "configure_ddp",
+)
 _STOCK_STRATEGIES = classes("strategies.SingleDeviceStrategy", "strategies.DDPStrategy")
 _STOCK_ATTRIBUTES = {name for kind in _STOCK_STRATEGIES for name in vars(kind())}
 
@@ -442,6 +470,20 @@ def logger_attributes_for(logger: Any, subfolder: str) -> dict[str, Any]:
         }
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     return {"_experiment": None, "_version": os.path.join(version, subfolder)}
+
+
+def uploads_checkpoints(logger: Any) -> bool:
+    """Whether it acts on each saved checkpoint, and has no switch for that which is off."""
+    idle = classes("loggers.Logger", "loggers.TensorBoardLogger")
+    if type(logger).after_save_checkpoint in [vars(kind)["after_save_checkpoint"] for kind in idle]:
+        return False
+    # The names in Lightning's loggers for Weights & Biases, its own service and Neptune.
+    return all(vars(logger).get(name, True) for name in ("_log_model", "_log_model_checkpoints"))
+
+
+def mlflow_client(logger: Any) -> Any:
+    """The public ``experiment`` would start a run, and is a dummy on other ranks."""
+    return logger._mlflow_client
 
 
 # LightningCLI

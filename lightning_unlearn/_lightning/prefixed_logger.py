@@ -22,6 +22,10 @@ class PrefixedLogger(Logger):
         return getattr(self._logger, name)
 
     @property
+    def original(self) -> Any:
+        return self._logger
+
+    @property
     def name(self) -> Any:
         return self._logger.name
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_unlearn._lightning import internals
 from lightning_unlearn._lightning.packages import classes
+from lightning_unlearn._lightning.uploads import upload_watches
 from lightning_unlearn._runtime.patches import patched
 
 FOLDER_LOGGERS = classes("loggers.CSVLogger", "loggers.TensorBoardLogger")
@@ -22,7 +23,8 @@ _usual: dict[int, dict[str, Any]] = {}
 def request_loggers(trainer: Trainer, label: str) -> Iterator[None]:
     """Keep ``trainer.loggers`` off their earlier files for a request, and finalise them after it.
 
-    A logger whose folder holds anything writes to a new subfolder, named ``label``.
+    A logger whose folder holds anything writes to a new subfolder, named ``label``, and so does
+    MLflow with its artefacts.
     """
     loggers: list[Any] = [logger for logger in trainer.loggers if id(logger) not in _usual]
     with ExitStack() as stack:
@@ -31,6 +33,8 @@ def request_loggers(trainer: Trainer, label: str) -> Iterator[None]:
             _usual[id(logger)] = {name: vars(logger)[name] for name in moved}
             stack.callback(_usual.pop, id(logger))
             stack.enter_context(patched(logger, **moved))
+        for watch in upload_watches(loggers):
+            stack.enter_context(patched(watch, folder=label))
         status = "failed"
         try:
             yield

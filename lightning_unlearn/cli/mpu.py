@@ -15,6 +15,7 @@ from lightning_unlearn.cli.output import (
     StoreOption,
     print_answer,
 )
+from lightning_unlearn.cli.purge_options import PurgeRemoteOption
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Store
 from lightning_unlearn.store.id_files import NamedIds
@@ -163,6 +164,7 @@ def apply(
     purge: Annotated[
         bool, typer.Option("--purge", help="Delete the tensors of the copies and updates.")
     ] = False,
+    purge_remote: PurgeRemoteOption = False,
     name: Name = "model",
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
@@ -190,7 +192,7 @@ def apply(
         utility=utility,
         max_utility_drop=max_utility_drop,
     )
-    result = server.apply(updates, purge=purge)
+    result = server.apply(updates, purge=purge, purge_remote=purge_remote)
     if save is not None:
         try:
             _save(result.model, tokenizer, save, store)

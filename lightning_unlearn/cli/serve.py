@@ -16,6 +16,7 @@ from lightning_unlearn.cli.output import (
     print_error,
     print_note,
 )
+from lightning_unlearn.cli.purge_options import PurgeRemoteOption
 from lightning_unlearn.errors import UnlearnError
 
 app = typer.Typer()
@@ -39,6 +40,7 @@ def serve(
     purge: Annotated[
         bool, typer.Option("--purge", help="Delete your own tainted checkpoints too.")
     ] = False,
+    purge_remote: PurgeRemoteOption = False,
     retire_earlier: Annotated[
         bool,
         typer.Option(
@@ -80,6 +82,7 @@ def serve(
                 [Recipe(recipe, store, name) if name else recipe for name, recipe in named],
                 dry_run=dry_run,
                 purge=purge,
+                purge_remote=purge_remote,
                 retire_earlier=retire_earlier,
                 max_missing=max_missing,
                 progress=(lambda _: None) if quiet else print_note,

@@ -20,6 +20,7 @@ from lightning_unlearn.cli.output import (
     print_note,
     print_table,
 )
+from lightning_unlearn.cli.purge_options import PurgeRemoteOption
 from lightning_unlearn.errors import UnlearnError
 
 if TYPE_CHECKING:
@@ -170,6 +171,7 @@ def unlearn(
     header: id_options.HeaderOption = None,
     dry_run: Annotated[bool, _flag("--dry-run", "Show the plan, and change nothing.")] = False,
     purge: Annotated[bool, _flag("--purge", "Delete the leftovers, in the source too.")] = False,
+    purge_remote: PurgeRemoteOption = False,
     record: Annotated[bool, _flag("--record-unknown", "Bar images that no version has.")] = False,
     retrain_unknown: Annotated[
         bool, _flag("--retrain-unknown", "Also retrain models whose verdict is unknown.")
@@ -190,6 +192,7 @@ def unlearn(
             subjects=subjects,
             dry_run=dry_run,
             purge=purge,
+            purge_remote=purge_remote,
             unknown="record" if record else "raise",
             retrain_unknown=retrain_unknown,
             device=device,

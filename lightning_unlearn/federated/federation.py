@@ -129,6 +129,7 @@ class Federation:
         unknown: Unknown = "raise",
         dry_run: bool = False,
         purge: bool = False,
+        purge_remote: bool = False,
         waive: Collection[str] = (),
         on_round: OnRound | None = None,
     ) -> UnlearnResult:
@@ -143,6 +144,7 @@ class Federation:
             unknown: ``"record"`` goes on past names that the store never saw, and bars them.
             dry_run: Show the cost, and change nothing.
             purge: Delete the user's own tainted files that the store knows of.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule: ``"settings"``, or ``"rows"`` for absent clients.
             on_round: Called with each ``Round`` and a copy of the module with its weights.
 
@@ -168,7 +170,13 @@ class Federation:
 
         given = copied(state_of(self.model))
         site = Site(history, self.name, local, local.new_module, given, check, tell)
-        erasure = Erasure(subjects=clients, unknown=unknown, dry_run=dry_run, purge=purge)
+        erasure = Erasure(
+            subjects=clients,
+            unknown=unknown,
+            dry_run=dry_run,
+            purge=purge,
+            purge_remote=purge_remote,
+        )
         result, state = erase(site, erasure, method, waive)
         if state is not None:
             put_weights(self.model, state)

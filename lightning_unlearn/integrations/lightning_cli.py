@@ -89,6 +89,7 @@ class UnlearnCLI(ExtensibleCLI):
             unknown=options.unknown,
             dry_run=options.dry_run,
             purge=options.purge,
+            purge_remote=options.purge_remote,
             waive=_listed(options.waive),
         )
 

@@ -39,6 +39,7 @@ def add_unlearn_options(parser: LightningArgumentParser) -> None:
     _add(parser, "unknown", unknown, type=Literal["raise", "record"], default="raise")
     _add(parser, "dry_run", "Show the plan, and change nothing.", type=bool)
     _add(parser, "purge", "Delete your own tainted checkpoints too.", type=bool)
+    _add(parser, "purge_remote", "Delete the recorded copies at URLs and in MLflow.", type=bool)
 
 
 def add_verify_options(parser: LightningArgumentParser) -> None:

@@ -152,12 +152,15 @@ class MPUServer:
                 store.artifacts.add(part.folder / COPY.tensors, record)
         return [part.folder for part in outbox.parts]
 
-    def apply(self, updates: Folder, *, purge: bool = False) -> UnlearnResult:
+    def apply(
+        self, updates: Folder, *, purge: bool = False, purge_remote: bool = False
+    ) -> UnlearnResult:
         """Add the client's updates to the model, and write a receipt.
 
         Args:
             updates: The folder that the client wrote.
             purge: Delete the copies' and updates' tensors, instead of only listing them.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
 
         Returns:
             The approximate result, with the updated model and the receipt's path. Its status is
@@ -171,7 +174,7 @@ class MPUServer:
         parts = read_message(UPDATE, updates)
         store = Store(self._path)
         request = UpdateRequest(self._served, CopyRounds(store, self._served.name), parts)
-        result = serve(store, Erasure(purge=purge), request)
+        result = serve(store, Erasure(purge=purge, purge_remote=purge_remote), request)
         result.model = self.model
         if not result.details["update_norm"]:
             result.status = "nothing_to_do"

@@ -34,6 +34,7 @@ def serve_queue(
     *,
     dry_run: bool = False,
     purge: bool = False,
+    purge_remote: bool = False,
     retire_earlier: bool = False,
     max_missing: float = 0.1,
     progress: Callable[[str], object] = do_nothing,
@@ -49,6 +50,7 @@ def serve_queue(
             function serves the model that its callback names.
         dry_run: Show what would be done, and change nothing.
         purge: Delete the user's own tainted checkpoints, instead of only listing them.
+        purge_remote: Delete the recorded copies at URLs and in MLflow.
         retire_earlier: Record a model's earlier fits as deleted, instead of retraining each that
             holds erased rows. Those that another model started from are still retrained.
         max_missing: The share of a model's rows that may have vanished without a request. Above
@@ -74,7 +76,7 @@ def serve_queue(
         batch = _Batch(opened, dry_run, retire_earlier, max_missing, progress)
         if batch.numbers:
             batch.serve_models(named, list(dict.fromkeys(bare)))
-            batch.close(purge)
+            batch.close(purge, purge_remote)
         return batch.conclude()
 
 
@@ -123,7 +125,7 @@ class _Batch:
         for function, error in errors.items():
             self._result.models.append(ModelOutcome(_title(function), "failed", error=error))
 
-    def close(self, purge: bool) -> None:
+    def close(self, purge: bool, purge_remote: bool) -> None:
         """A request gets a receipt if a model was changed for it, or none holds it any more."""
         store = self._store
         if self._dry_run:
@@ -139,7 +141,7 @@ class _Batch:
         if ready:
             self._progress(f"Writing {counted(len(ready), 'receipt')}.")
             with open_request(store, requests=ready) as cycle:
-                closed = cycle.finish(purge=purge)
+                closed = cycle.finish(purge=purge, purge_remote=purge_remote)
             self._result.receipts = closed.receipts
             self._result.leftovers, self._result.purged = closed.leftovers, closed.purged
 

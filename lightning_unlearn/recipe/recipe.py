@@ -120,7 +120,7 @@ class Recipe:
         earlier: list[UnlearnResult] = []
         for segment in range(len(chain) - 1) if is_exact else ():
             if earlier or choice.reaches(chain[segment]):
-                on_the_way = {"receipts": False, "purge": False}
+                on_the_way = {"receipts": False, "purge": False, "purge_remote": False}
                 earlier.append(self._serve(chain, segment, choice, options | on_the_way))
                 if options.get("dry_run"):
                     return _planned_through(earlier[0], chain[segment + 1 :], Store(self.store))

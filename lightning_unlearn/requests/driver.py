@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from lightning_unlearn.requests.copies.remote import logger_notes
 from lightning_unlearn.requests.life_cycle import LifeCycle, Unknown, open_request
 from lightning_unlearn.requests.result import Service, UnlearnResult
 from lightning_unlearn.store import Leftover, Model, Store
@@ -76,6 +77,7 @@ class Erasure:
     purge: bool = False
     requests: Sequence[int] = ()
     receipts: bool = True
+    purge_remote: bool = False
 
 
 def serve(
@@ -95,6 +97,9 @@ def serve(
     with ExitStack() as stack:
         cycle = processes.in_turn(partial(stack.enter_context, opened))
         with work.planned(cycle) as updates:
+            for service in (update.service for update in updates):
+                notes = logger_notes(store, cycle.own, service.name.partition("@")[0])
+                service.notes += [note for note in notes if note not in service.notes]
             for update in (update for update in updates if update.needed):
                 if erasure.dry_run:
                     update.service.weights_after = None
@@ -107,6 +112,7 @@ def serve(
             lambda: cycle.finish(
                 idle,
                 purge=erasure.purge,
+                purge_remote=erasure.purge_remote,
                 leftovers=work.leftovers(cycle),
                 receipts=erasure.receipts,
             )

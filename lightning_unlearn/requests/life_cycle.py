@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_unlearn.errors import UnlearnError, some, warn
+from lightning_unlearn.requests.copies.remote import RemoteCopies, is_purgeable
 from lightning_unlearn.requests.isolation import isolation_of
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.requests.receipt_files import close_requests
@@ -209,6 +210,7 @@ class LifeCycle:
         services: Sequence[Service] = (),
         *,
         purge: bool = False,
+        purge_remote: bool = False,
         leftovers: Sequence[Leftover] = (),
         receipts: bool = True,
     ) -> UnlearnResult:
@@ -223,14 +225,17 @@ class LifeCycle:
         everyone = [*self._services, *services]
         earlier = [service["name"] for request in self.batch for service in request.unreceipted]
         names = {name.partition("@")[0] for name in (*earlier, *(s.name for s in everyone))}
+        remote = RemoteCopies(store, self.own, names)
         found = [*store.artifacts.leftovers(self.own, names), *leftovers]
+        found += remote.search_mlflow() if receipts else ()
         found = list({leftover.path: leftover for leftover in found}.values())
         missed = any(service.target_missed for service in everyone)
         purge = purge and not missed and any(leftover.digest for leftover in found)
-        if not (self._services or purge or self._is_unfinished()):
-            return self._result("nothing_to_do", everyone, found, [])
+        purge_remote = purge_remote and not missed and remote.has_work(found)
+        if not (self._services or purge or purge_remote or self._is_unfinished()):
+            return self._result("nothing_to_do", everyone, found, [], remote.notes)
         if self.dry_run:
-            return self._result("planned", everyone, found, [])
+            return self._result("planned", everyone, found, [], remote.notes)
 
         self.record()
         for service in services:
@@ -239,12 +244,15 @@ class LifeCycle:
             self._drop_drafts()
         status: Status = "target_missed" if missed else "done"
         if not receipts:
-            return self._result(status, everyone, found, [])
+            return self._result(status, everyone, found, [], [])
         if not missed:
             sweep(store)
         store.journal.collect_garbage()
         purged = store.artifacts.purge(found) if purge else []
-        result = self._result(status, everyone, found, purged)
+        if purge_remote:
+            deleted, cleared = remote.purge(found)
+            purged, found = purged + deleted, [left for left in found if left not in cleared]
+        result = self._result(status, everyone, found, purged, remote.notes)
         result.receipts = self._close(names, found, purged)
         result.receipt = result.receipts.get(self.record())
         result.seconds = time.perf_counter() - self._started
@@ -347,7 +355,12 @@ class LifeCycle:
         ]
 
     def _result(
-        self, status: Status, services: list[Service], found: list[Leftover], purged: list[Leftover]
+        self,
+        status: Status,
+        services: list[Service],
+        found: list[Leftover],
+        purged: list[Leftover],
+        notes: list[str],
     ) -> UnlearnResult:
         store = self.store
         served = {model.id for s in services if (model := store.lineage.find(s.name))}
@@ -355,6 +368,7 @@ class LifeCycle:
         receipts = store.receipts(self.request) if self.request else []
         approximate = any(service.guarantee == "approximate" for service in services)
         gone = set(purged)
+        left = [leftover for leftover in found if leftover not in gone]
         result = UnlearnResult(
             status,
             "approximate" if approximate else "exact",
@@ -365,12 +379,13 @@ class LifeCycle:
             samples_full=sum(service.samples_full for service in services),
             seconds=time.perf_counter() - self._started,
             receipt=receipts[-1] if receipts and status == "nothing_to_do" else None,
-            leftovers=[leftover.path for leftover in found if leftover not in gone],
-            unpurgeable=[leftover.path for leftover in found if leftover.digest is None],
+            leftovers=[leftover.path for leftover in left],
+            unpurgeable=[leftover.path for leftover in left if leftover.digest is None],
+            remote=[str(leftover.path) for leftover in left if is_purgeable(leftover)],
             purged=[leftover.path for leftover in purged],
             outstanding=[model.label for model in holders if model.id not in served],
             unknown=self.unknown,
-            notes=list(dict.fromkeys(note for service in services for note in service.notes)),
+            notes=[*dict.fromkeys(note for service in services for note in service.notes), *notes],
         )
         if not approximate:
             result.isolation = isolation_of(map(vars, services))

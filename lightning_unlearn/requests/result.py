@@ -49,7 +49,7 @@ class Service:
     isolation: Isolation | None = None
     compared: dict[str, Any] = field(default_factory=dict)
     weights_best: str | None = None
-    best_checkpoint: Path | None = None
+    best_checkpoint: Path | str | None = None
 
     def __post_init__(self) -> None:
         if self.guarantee == "exact":
@@ -78,7 +78,7 @@ class UnlearnResult:
         metrics: What the method measured.
         receipt: The path of the signed receipt. A dry run has none.
         leftovers: Paths that still hold the data or its influence. A remote one is its URL.
-        unpurgeable: Those of them that a purge leaves, such as remote and rewritten files.
+        unpurgeable: Those of them that ``purge=True`` leaves, such as remote and rewritten files.
         purged: The user's files that this call deleted.
         outstanding: Other models that saw the data.
         unknown: Ids and subjects that the store had never seen.
@@ -90,9 +90,10 @@ class UnlearnResult:
         copies: The ids of kept rows that have the same content as an erased one.
         setup: After ``Recipe.unlearn``, the ``Setup`` that produced the weights.
         weights_best: The hash of the weights that a ``ModelCheckpoint`` chose in the retraining.
-        best_checkpoint: The file that holds them.
+        best_checkpoint: The file that holds them, or its URL.
         receipts: The receipt that this call wrote for each request, by its number. A retraining
             also serves the other requests whose samples it removes.
+        remote: The leftovers that ``purge_remote=True`` deletes, if they have the recorded bytes.
     """
 
     status: Status
@@ -122,8 +123,9 @@ class UnlearnResult:
     copies: list[str] = field(default_factory=list)
     setup: Any = None
     weights_best: str | None = None
-    best_checkpoint: Path | None = None
+    best_checkpoint: Path | str | None = None
     receipts: dict[int, Path] = field(default_factory=dict)
+    remote: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.guarantee == "exact":
@@ -131,7 +133,7 @@ class UnlearnResult:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release's pickles lack these.
-        vars(self).update({"compared": {}, "copies": [], "receipts": {}}, **state)
+        vars(self).update({"compared": {}, "copies": [], "receipts": {}, "remote": []}, **state)
         self.__post_init__()
 
     def __repr__(self) -> str:
@@ -196,8 +198,9 @@ class UnlearnResult:
                 [path for path in self.leftovers if path not in stays],
                 "These still hold it; purge=True deletes them.",
             ),
+            *_first(self.remote, "These remote copies hold it; purge_remote=True deletes them."),
             *_first(
-                [path for path in self.leftovers if path in stays],
+                [path for path in self.leftovers if path in stays and path not in self.remote],
                 "These may hold it, and a purge leaves them: check each and delete it yourself.",
             ),
         ]

@@ -1,8 +1,8 @@
 """The ledger, its journal and the store's files. Nothing here imports torch."""
 
-from lightning_unlearn.store.artifacts import Leftover
 from lightning_unlearn.store.erasures import Erased
 from lightning_unlearn.store.exposures import Exposure, Verdict
+from lightning_unlearn.store.leftovers import Leftover
 from lightning_unlearn.store.records import Guarantee, Model, RunRecord
 from lightning_unlearn.store.request_queue import Request
 from lightning_unlearn.store.store import Store

@@ -6,14 +6,16 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lightning_unlearn.store.erasures import Claims, Erased
 from lightning_unlearn.store.files import file_digest
 from lightning_unlearn.store.journal import Journal
+from lightning_unlearn.store.leftovers import Leftover
 from lightning_unlearn.store.lineage import Lineage
 from lightning_unlearn.store.numbers import Numbers, union
 from lightning_unlearn.store.records import Artifact, Model, RunRecord
+from lightning_unlearn.store.remote_copies import Location, remote_copies
+from lightning_unlearn.store.urls import is_url, without_credentials
 
 # After save_pretrained, the first release recorded every file in the folder that had such a name.
 _ONCE_RECORDED = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)", re.DOTALL)
@@ -21,33 +23,6 @@ _SAVED_BY_TRANSFORMERS = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin"
     r"|adapter_model\.(safetensors|bin)"
 )
-
-
-@dataclass(frozen=True)
-class Leftover:
-    """A file that still holds erased data or its influence.
-
-    A purge deletes it only if its SHA-256 is still ``digest``. Without one it is only listed.
-    The ``path`` of a remote file is its URL, as text.
-    """
-
-    path: Path | str
-    digest: str | None
-    artifact: int | None = None
-
-    def delete(self) -> bool:
-        """Delete the file if its bytes are the recorded ones.
-
-        Returns:
-            Whether it was deleted.
-        """
-        try:
-            if self.digest is None or file_digest(Path(self.path)) != self.digest:
-                return False
-            os.unlink(self.path)
-        except OSError:
-            return False
-        return True
 
 
 @dataclass(frozen=True)
@@ -65,51 +40,66 @@ class _File:
     certain: bool
 
 
+def describe_file(path: str | os.PathLike[str], *, is_written: bool = True) -> Location:
+    """A URL is not read, and neither is a file that is yet to be written. Both are only listed."""
+    if is_url(path):
+        return {"remote": without_credentials(os.fspath(path))}
+    path = Path(os.fspath(path).removeprefix("file://")).resolve()
+    digest, size = (file_digest(path), path.stat().st_size) if is_written else (None, None)
+    return {"path": str(path), "digest": digest, "size": size, "certain": True}
+
+
 class Artifacts:
     def __init__(self, journal: Journal, lineage: Lineage) -> None:
         self._journal, self._lineage = journal, lineage
+        self._locations: dict[str, Location] = {}
 
     def add(self, path: str | os.PathLike[str], model: Model, run: RunRecord | None = None) -> None:
         """Record a file that was just written. With ``run``, only that run's samples taint it."""
-        path = os.fspath(path).removeprefix("file://")
-        if "://" in path:
-            location: dict[str, object] = {"remote": path}
-        else:
-            path = Path(path).resolve()
-            location = {"path": str(path), "digest": file_digest(path), "size": path.stat().st_size}
-            location["certain"] = True
-            if path.drive == self._journal.folder.drive:
-                # Lets a project be moved as a whole.
-                location["relative"] = os.path.relpath(path, self._journal.folder)
+        self.add_location(describe_file(path), model.id, run.id if run else None)
+
+    def add_location(self, location: Location, model: int, run: int | None = None) -> None:
+        if "path" in location and Path(location["path"]).drive == self._journal.folder.drive:
+            # Lets a project be moved as a whole.
+            relative = os.path.relpath(location["path"], self._journal.folder)
+            location = location | {"relative": relative}
         with self._journal.transaction():
             self._journal.append(
                 "artifact.added",
                 id=len(self._journal.records.artifacts) + 1,
-                model=model.id,
-                run=run.id if run else None,
+                model=model,
+                run=run,
                 location=self._journal.put_private(location),
             )
 
-    def leftovers(self, erased: Erased, names: Collection[str]) -> list[Leftover]:
-        """The tainted files, and their copies in the same folders.
+    def located(self) -> list[tuple[Artifact, Location]]:
+        """Every artifact with its location, oldest first."""
+        artifacts = self._journal.records.artifacts.values()
+        for blob in {artifact.location for artifact in artifacts} - self._locations.keys():
+            self._locations[blob] = self._journal.private(blob)
+        return [(artifact, self._locations[artifact.location]) for artifact in artifacts]
+
+    def tainted(
+        self, artifacts: Collection[Artifact], erased: Erased, names: Collection[str]
+    ) -> tuple[set[int], set[int]]:
+        """The numbers of those that saw erased samples, and of those among them that are due.
 
         A live model under another name than ``names`` keeps its files until it is served itself.
         """
-        artifacts = self._journal.records.artifacts.values()
         owners = {(artifact.model, artifact.run) for artifact in artifacts}
         exposed = {owner for owner in owners if self._is_tainted(*owner, erased)}
         in_service = {model.id for model in self._lineage.live() if model.name not in names}
         tainted = {a.id for a in artifacts if (a.model, a.run) in exposed}
-        due = {a.id for a in artifacts if a.id in tainted and a.model not in in_service}
+        return tainted, {a.id for a in artifacts if a.id in tainted and a.model not in in_service}
+
+    def leftovers(self, erased: Erased, names: Collection[str]) -> list[Leftover]:
+        """The tainted files that are due, and their copies in the same folders."""
+        tainted, due = self.tainted(self._journal.records.artifacts.values(), erased, names)
         if not due:
             return []
-        files, found = [], []
-        for artifact in artifacts:
-            location = self._journal.private(artifact.location)
-            if "remote" not in location:
-                files.append(self._locate(artifact, location))
-            elif artifact.id in due:
-                found.append(Leftover(location["remote"], None, artifact.id))
+        records = self.located()
+        files = [self._locate(*record) for record in records if "path" in record[1]]
+        found: list[Leftover] = list(remote_copies(records, due))
         folders = _Folders()
         found += _rewritten(files, due, folders)
         found += self._copies(files, due, tainted, folders)
@@ -120,19 +110,22 @@ class Artifacts:
 
     def paths(self) -> Iterator[Path | str]:
         """Where each recorded file is, or was."""
-        for artifact in self._journal.records.artifacts.values():
-            location = self._journal.private(artifact.location)
-            yield location.get("remote") or self._locate(artifact, location).path
+        for artifact, location in self.located():
+            if "logger" not in location:
+                yield location.get("remote") or self._locate(artifact, location).path
 
     def purge(self, leftovers: list[Leftover]) -> list[Leftover]:
         """Delete what can be deleted, and return that."""
         deleted = [leftover for leftover in leftovers if leftover.delete()]
         remaining = {leftover.artifact for leftover in set(leftovers) - set(deleted)}
+        self.mark_gone({n for left in deleted if (n := left.artifact) and n not in remaining})
+        return deleted
+
+    def mark_gone(self, numbers: Collection[int]) -> None:
         with self._journal.transaction():
-            for number in sorted({left.artifact for left in deleted if left.artifact} - remaining):
+            for number in sorted(numbers):
                 if not self._journal.records.artifacts[number].purged:
                     self._journal.append("artifact.purged", artifact=number)
-        return deleted
 
     def held_in(self, leftover: Leftover, claims: Claims) -> set[int]:
         """The requests whose samples taint a recorded file."""
@@ -156,7 +149,7 @@ class Artifacts:
         own = self._lineage.held_by_run(self._journal.records.runs[run], erased)
         return union([own, self._lineage.inherited(model, erased, "approximate")])
 
-    def _locate(self, artifact: Artifact, location: dict[str, Any]) -> _File:
+    def _locate(self, artifact: Artifact, location: Location) -> _File:
         path = written = Path(location["path"])
         if "relative" in location:
             moved = Path(os.path.normpath(self._journal.folder / location["relative"]))

@@ -28,6 +28,7 @@ from lightning_unlearn.store import Model
 from lightning_unlearn.store.numbers import union, without
 from lightning_unlearn.store.roles import CONTENTS, RANDOM, START, segment_role
 from lightning_unlearn.store.row_digests import RowDigests
+from lightning_unlearn.store.urls import is_url, without_credentials
 
 
 def was_on_offer(job: Job) -> bool:
@@ -209,10 +210,10 @@ class WholeRedo(ComparedRedo):
             )
 
 
-def _best_checkpoint(job: Job, fit: RecordedFit) -> tuple[Path, str] | None:
+def _best_checkpoint(job: Job, fit: RecordedFit) -> tuple[Path | str, str] | None:
     """The one that a ``ModelCheckpoint`` with a monitor chose, and the hash of its weights."""
     for callback in job.trainer.checkpoint_callbacks:
         path = getattr(callback, "best_model_path", "")
         if getattr(callback, "monitor", None) and (weights := fit.watch.saved.get(path)):
-            return Path(path), weights
+            return without_credentials(path) if is_url(path) else Path(path), weights
     return None

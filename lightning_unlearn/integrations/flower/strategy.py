@@ -161,6 +161,7 @@ class UnlearningFedAvg(FedAvg):
         unknown: Unknown = "raise",
         dry_run: bool = False,
         purge: bool = False,
+        purge_remote: bool = False,
         waive: Collection[str] = (),
         on_round: Callable[[Round, ArrayRecord], object] | None = None,
     ) -> UnlearnResult:
@@ -176,6 +177,7 @@ class UnlearningFedAvg(FedAvg):
             unknown: ``"record"`` goes on past names that the store never saw, and bars them.
             dry_run: Show the cost, and change nothing.
             purge: Delete the user's own tainted files that the store knows of.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule, such as ``"rows"`` for clients that are offline.
             on_round: Called with each ``Round`` and its weights.
 
@@ -211,7 +213,13 @@ class UnlearningFedAvg(FedAvg):
             check=check,
             on_round=on_round and (lambda each, state: on_round(each, to_arrays(state))),
         )
-        erasure = Erasure(subjects=clients, unknown=unknown, dry_run=dry_run, purge=purge)
+        erasure = Erasure(
+            subjects=clients,
+            unknown=unknown,
+            dry_run=dry_run,
+            purge=purge,
+            purge_remote=purge_remote,
+        )
         result, state = erase(site, erasure, method, waive)
         if state is not None:
             result.model = to_arrays(state) if model is None else model

@@ -246,6 +246,7 @@ class YOLOProject:
         subjects: Any = (),
         dry_run: bool = False,
         purge: bool = False,
+        purge_remote: bool = False,
         unknown: Literal["raise", "record"] = "raise",
         retrain_unknown: bool = False,
         trainer: "type[BaseTrainer] | None" = None,
@@ -261,6 +262,7 @@ class YOLOProject:
             subjects: People or other owners, each standing for all of their images.
             dry_run: Report what would be done, and change nothing.
             purge: Delete the leftovers, among them the images in the source dataset.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
             unknown: ``"record"`` accepts images that no version holds, and bars them.
             retrain_unknown: Also retrain the models whose verdict is ``unknown``.
             trainer: The trainer class, for models that were trained with one of your own.
@@ -275,7 +277,14 @@ class YOLOProject:
                 cannot be rebuilt, or a split would be left empty. Later, if the disk is full;
                 the request then stays pending.
         """
-        erasure = Erasure(images, subjects, unknown=unknown, dry_run=dry_run, purge=purge)
+        erasure = Erasure(
+            images,
+            subjects,
+            unknown=unknown,
+            dry_run=dry_run,
+            purge=purge,
+            purge_remote=purge_remote,
+        )
         options = RerunOptions(retrain_unknown, trainer, callbacks or {}, device)
         return unlearn_images(self._intake, erasure, options)
 
