@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lightning_unlearn.callbacks import LineageCallback, SISACallback
     from lightning_unlearn.evaluation import evaluate
     from lightning_unlearn.loop import UnlearnLoop
-    from lightning_unlearn.recipe import Recipe, Run, Setup
+    from lightning_unlearn.recipe import Recipe, Run, Setup, compare
     from lightning_unlearn.requests import UnlearnResult
     from lightning_unlearn.sisa import load
     from lightning_unlearn.store import Store
@@ -30,6 +30,7 @@ _HOMES = {
     "Store": "store",
     "UnlearnLoop": "loop",
     "UnlearnResult": "requests",
+    "compare": "recipe",
     "evaluate": "evaluation",
     "load": "sisa",
     "verify": "audit",
@@ -48,6 +49,7 @@ __all__ = [
     "UnlearnResult",
     "UnlearnWarning",
     "__version__",
+    "compare",
     "evaluate",
     "load",
     "verify",

@@ -19,6 +19,7 @@ _MODULES = (
     "trace",
     "verify",
     "check",
+    "compare",
     "plan",
     "report",
     "manage",

@@ -1,8 +1,5 @@
 """``check``: the twin test of a recipe."""
 
-import contextlib
-import sys
-import traceback
 from dataclasses import asdict
 from typing import Annotated
 
@@ -14,20 +11,17 @@ from lightning_unlearn.cli.output import (
     JsonOption,
     StoreOption,
     print_answer,
-    print_note,
 )
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.cli.recipe_options import NameOption, RecipeArgument, users_recipe
 
 app = typer.Typer()
 
 
 @app.command()
 def check(
-    recipe: Annotated[str, typer.Argument(metavar="MODULE:FUNCTION", help="The recipe.")],
+    recipe: RecipeArgument,
     store: StoreOption = DEFAULT_STORE,
-    name: Annotated[
-        str | None, typer.Option(help="The model's name. By default 'model', or a Recipe's own.")
-    ] = None,
+    name: NameOption = None,
     ids: Annotated[
         list[str] | None,
         typer.Option("--id", metavar="ID", help="A row to erase in the test. May be repeated."),
@@ -42,22 +36,8 @@ def check(
     exists, the rows that it has erased are left out; it is not changed. The exit status is 1 if the
     two runs differ, and the findings say where they first part.
     """
-    from lightning_unlearn.recipe import Recipe
-    from lightning_unlearn.recipe.builder import imported
-
-    try:
-        # Standard output is for the answer alone, whatever the recipe prints.
-        with contextlib.redirect_stdout(sys.stderr):
-            found = imported(recipe)
-            own = found if isinstance(found, Recipe) else Recipe(found, store)
-            own = Recipe(
-                own.function, own.store if store == DEFAULT_STORE else store, name or own.name
-            )
-            test = own.check(ids or (), max_epochs=max_epochs, rows=rows)
-    except UnlearnError as error:
-        if error.__cause__ is not None:
-            print_note("".join(traceback.format_exception(error.__cause__)))
-        raise
+    with users_recipe(recipe, store, name) as own:
+        test = own.check(ids or (), max_epochs=max_epochs, rows=rows)
     print_answer({"ok": test.ok, **asdict(test)}, test, as_json=as_json)
     if not test.ok:
         raise typer.Exit(CHECK_FAILED)

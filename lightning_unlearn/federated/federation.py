@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_unlearn._arguments import positive_number, whole_number
 from lightning_unlearn._lightning.module_copies import require_copyable
-from lightning_unlearn._lightning.settings import warn_changed
+from lightning_unlearn._lightning.settings import differences, warn_changed
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn._weights.module_state import describe_module
 from lightning_unlearn._weights.stored import (
@@ -20,12 +20,15 @@ from lightning_unlearn._weights.stored import (
     put_weights,
     state_of,
 )
+from lightning_unlearn.audit import Verification, verify
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
 from lightning_unlearn.federated.method import FederatedMethod
+from lightning_unlearn.federated.receipt_replay import ReceiptReplay
 from lightning_unlearn.federated.request import erase, retrained_state
+from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Order, Round
 from lightning_unlearn.federated.site import RemovalMethod, Site
 from lightning_unlearn.methods import Retrain
@@ -54,6 +57,8 @@ class Federation:
             in the client's training.
         trainer_options: Arguments for the clients' Trainers, such as ``precision``.
         model_factory: Builds the module anew, where it cannot be copied.
+        keep_updates: Have a new fit keep what ``FedRecovery`` needs: a file of the model's size for
+            each client.
 
     Raises:
         UnlearnError: If an argument is out of range, a client has no loader that can be read
@@ -72,7 +77,9 @@ class Federation:
         seed: int = 0,
         trainer_options: Mapping[str, Any] | None = None,
         model_factory: Callable[[], LightningModule] | None = None,
+        keep_updates: bool = False,
     ) -> None:
+        self._keeps = {KEEPS_RESIDUALS: True} if keep_updates else {}
         self.model, self.clients, self.name = model, _named(clients), name
         self._path, self._options, self._factory = store_path(store), trainer_options, model_factory
         self._order = partial(
@@ -111,7 +118,11 @@ class Federation:
         history = History(Store(self._path, create=True))
         fit = Fit(history, self.name, copied(state_of(self.model)), rounds)
         clients = self._local(history.store, fit.model)
-        recipe = {"eval": clients.described["eval"], "environment": self._environment}
+        recipe = {
+            "eval": clients.described["eval"],
+            "environment": self._environment,
+            **self._keeps,
+        }
         played = []
         for each in fit.run(clients, self._order, recipe):
             put_weights(self.model, fit.state)
@@ -139,8 +150,8 @@ class Federation:
 
         Args:
             clients: Names; one bare name will do. Their loaders are not needed.
-            method: By default ``"retrain"``, which is exact. ``"fedmemprune"``, ``"finetune"`` and
-                ``"projected_ascent"``, or instances of their classes, are approximate.
+            method: By default ``"retrain"``, which is exact. ``"fedmemprune"`` and the other
+                methods of this package, by name or as instances, are approximate.
             unknown: ``"record"`` goes on past names that the store never saw, and bars them.
             dry_run: Show the cost, and change nothing.
             purge: Delete the user's own tainted files that the store knows of.
@@ -182,6 +193,30 @@ class Federation:
             put_weights(self.model, state)
             result.model = self.model
         return result
+
+    def verify(self, receipt: Any, **options: Any) -> Verification:
+        """Check a receipt, and replay it: play every round behind its exact weights again.
+
+        Nothing is written, and the module keeps its weights. If those are the fit's starting
+        weights, they are checked too.
+
+        Args:
+            receipt: A receipt's path, or the result that has it.
+            **options: Keywords of ``verify``, such as ``public_key`` or ``subjects``.
+
+        Returns:
+            How each check ended.
+
+        Raises:
+            UnlearnError: If the receipt cannot be read.
+        """
+
+        def doubt(model: Model) -> str:
+            changes = differences(model.recipe.get("environment") or {}, self._environment)
+            return f"the environment differs ({changes})" if changes else ""
+
+        replay = ReceiptReplay(self.name, self._local, copied(state_of(self.model)), doubt)
+        return verify(receipt, trainer=replay, **{"store": self._path} | options)
 
     def rounds(self) -> list[Round]:
         """List the rounds behind the model.

@@ -44,8 +44,9 @@ class Residuals:
                 factor = share / (1 - share)
                 residual = blend(factor, change(before, update.state), -factor, whole)
             role = residual_role(numbers[name])
-            earlier = read_file(self.store, self.model, role) if role in self.model.files else None
-            total = blend(weight, residual, bool(earlier), earlier or residual)
+            total = {key: weight * part for key, part in residual.items()}
+            if role in self.model.files:
+                total = blend(1, total, 1, read_file(self.store, self.model, role))
             self.store.recording.add_file(self.model, to_bytes(total), role)
         self.store.recording.add_file(self.model, to_bytes(self._total() + weight), SUMS)
 

@@ -105,14 +105,19 @@ class Handle:
     def prepare_trial(self, trace: StepTrace, output: Path, max_epochs: int | None) -> None:
         """Have the fit trace its steps, write its files to ``output``, and end early."""
         trainer: Any = self.setup.trainer
-        require_one_process(trainer)
-        trainer.loggers = [SilentLogger(str(output)) for _ in trainer.loggers]
-        kept = [callback for callback in trainer.callbacks if not isinstance(callback, _LEFT_OUT)]
-        trainer.callbacks = [TracingCallback(trace), *kept]
-        for place, callback in enumerate(trainer.checkpoint_callbacks):
-            callback.dirpath = str(output / str(place))
+        self.send_output_to(output)
+        trainer.callbacks.insert(0, TracingCallback(trace))
         if max_epochs is not None:
             set_max_epochs(trainer, max_epochs)
+
+    def send_output_to(self, output: Path) -> None:
+        """For a fit in a scratch store, which logs nothing and leaves the user's files alone."""
+        trainer: Any = self.setup.trainer
+        require_one_process(trainer)
+        trainer.loggers = [SilentLogger(str(output)) for _ in trainer.loggers]
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _LEFT_OUT)]
+        for place, callback in enumerate(trainer.checkpoint_callbacks):
+            callback.dirpath = str(output / str(place))
 
     def outside_state(self) -> OutsideState:
         return OutsideState(self.setup.trainer, self.setup.model, ())

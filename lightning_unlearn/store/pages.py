@@ -31,13 +31,18 @@ def render(package: str, template: str, **facts: Any) -> str:
 
 def write_page(path: str | os.PathLike[str], page: str) -> Path:
     """Write a page, over nothing but another HTML file."""
-    path = destination(path)
+    path = page_destination(path)
+    write_atomically(path, page.encode(errors="backslashreplace"))
+    return path
+
+
+def page_destination(given: str | os.PathLike[str]) -> Path:
+    path = destination(given)
     if has_content(path) and path.suffix.lower() not in PAGE_SUFFIXES:
         raise UnlearnError(
             f"{path} exists and is not an HTML file, so the page was not written over it. "
             "Give a name that ends in .html."
         )
-    write_atomically(path, page.encode(errors="backslashreplace"))
     return path
 
 

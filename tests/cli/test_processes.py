@@ -85,6 +85,15 @@ def test_check_imports_a_recipe_from_the_working_directory(monkeypatch):
     assert not Path("unlearn").exists()
 
 
+def test_compare_imports_one_too(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    Path("ids.csv").write_text("id\n" + "\n".join(map(str, range(20))))
+    arguments = ["tests.recipe.test_comparison:blobs", "--ids-file", "ids.csv", "--json"]
+    answer = json.loads(process("compare", [*arguments, "--method", "npo", "--references", "1"]))
+    assert [trial["status"] for trial in answer["trials"]] == ["fitted", "done", "refused"]
+    assert sorted(path.name for path in Path().iterdir()) == ["comparison.html", "ids.csv"]
+
+
 def test_serve_imports_one_too(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("train.py").write_text(RECIPE, "utf-8")
@@ -97,5 +106,5 @@ def test_serve_imports_one_too(monkeypatch):
 def test_no_subcommand_is_left_out():
     source = Path(__file__).with_name("test_yolo.py").read_text("utf-8")
     yolo = {f"yolo {name}" for name in re.findall(r'answer_of_a_process\(\s*"([\w-]+)"', source)}
-    covered = {*ON_A_STORE, *A_ROUND, "check", "serve", *yolo}
+    covered = {*ON_A_STORE, *A_ROUND, "check", "compare", "serve", *yolo}
     assert subcommands(typer.main.get_command(app)) == covered

@@ -21,11 +21,14 @@ from lightning_unlearn._weights.stored import (
     published_state,
     put_weights,
 )
+from lightning_unlearn.audit import Verification, verify
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.method import FederatedMethod
+from lightning_unlearn.federated.receipt_replay import ReceiptReplay
 from lightning_unlearn.federated.request import erase, retrained_state
+from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Order, Round, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
 from lightning_unlearn.integrations.flower.messages import to_arrays, to_state
@@ -58,6 +61,8 @@ class UnlearningFedAvg(FedAvg):
             ``"unlearn-epochs"``.
         seed: With the round and the client's name, it decides who is chosen and each client's seed.
         connect_timeout: Seconds to wait for a node's name, and for clients that a request needs.
+        keep_updates: Have a new fit keep what ``FedRecovery`` needs: a file of the model's size for
+            each client.
         **options: Those of ``FedAvg``. The fractions are each client's chance to be chosen, and
             ``min_train_nodes`` only adds to the wait for nodes: filling a round up would make one
             client's part depend on another's.
@@ -75,6 +80,7 @@ class UnlearningFedAvg(FedAvg):
         local_epochs: int = 1,
         seed: int = 0,
         connect_timeout: float = 120,
+        keep_updates: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -85,6 +91,7 @@ class UnlearningFedAvg(FedAvg):
                 "call. For a config that changes, give start a function as train_config."
             )
         self.name, self._path = name, store_path(store)
+        self._recipe = {KEEPS_RESIDUALS: True} if keep_updates else {}
         self._patience = positive_number("connect_timeout", connect_timeout)
         self._order = partial(
             Order,
@@ -139,7 +146,7 @@ class UnlearningFedAvg(FedAvg):
                 result.evaluate_metrics_serverapp[fit.done] = metrics
 
         evaluate_here()
-        for each in fit.run(clients, order_for, {}):
+        for each in fit.run(clients, order_for, self._recipe):
             log(INFO, "[ROUND %s/%s] %s clients", each.number, fit.until, len(each.clients))
             if records := [clients.metrics[name] for name in each.clients]:
                 trained = self.train_metrics_aggr_fn(records, self.weighted_by_key)
@@ -170,8 +177,8 @@ class UnlearningFedAvg(FedAvg):
         Args:
             grid: The Grid that the ServerApp's main function is given.
             clients: The names of those that leave; one bare name will do.
-            method: By default ``"retrain"``, which is exact. ``"fedmemprune"``, ``"finetune"`` and
-                ``"projected_ascent"``, or instances of their classes, are approximate.
+            method: By default ``"retrain"``, which is exact. ``"fedmemprune"`` and the other
+                methods of ``lightning_unlearn.federated`` are approximate.
             model: The module, whose initialisers FedMemPrune needs. It is given the new weights.
             timeout: Seconds to wait for the replies of one round.
             unknown: ``"record"`` goes on past names that the store never saw, and bars them.
@@ -226,6 +233,37 @@ class UnlearningFedAvg(FedAvg):
             if model is not None:
                 put_weights(model, state)
         return result
+
+    def verify(
+        self,
+        grid: Grid,
+        receipt: Any,
+        *,
+        initial_arrays: ArrayRecord | None = None,
+        timeout: float = 3600,
+        **options: Any,
+    ) -> Verification:
+        """Check a receipt, and replay it with the grid's clients, as ``Federation.verify`` does.
+
+        Args:
+            grid: The Grid that the ServerApp's main function is given.
+            receipt: A receipt's path, or the result that has it.
+            initial_arrays: The weights that the fit began from, to check those too.
+            timeout: Seconds to wait for the replies of one round.
+            **options: Keywords of ``verify``, such as ``public_key`` or ``subjects``.
+
+        Returns:
+            How each check ended. Other bits are inconclusive, since the server cannot see the
+            clients' settings.
+
+        Raises:
+            UnlearnError: If the receipt cannot be read.
+        """
+        clients = self._clients(grid, timeout)
+        given = None if initial_arrays is None else to_state(initial_arrays)
+        doubt = "the server does not see the clients' data, settings or machines"
+        replay = ReceiptReplay(self.name, lambda *_: clients, given, lambda _: doubt)
+        return verify(receipt, trainer=replay, **{"store": self._path} | options)
 
     def arrays(self) -> ArrayRecord:
         """Read the store's model.

@@ -10,7 +10,15 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from lightning_unlearn import Store, UnlearnError, UnlearnWarning, weights_hash
-from lightning_unlearn.federated import FedMemPrune, ProjectedAscent, Round
+from lightning_unlearn.federated import (
+    FedAU,
+    FedMemPrune,
+    FedOSD,
+    FedRecovery,
+    ProjectedAscent,
+    RapidRetrain,
+    Round,
+)
 from lightning_unlearn.integrations.flower import (
     UnlearningFedAvg,
     client_app,
@@ -76,11 +84,22 @@ def started(grid, store="store", rounds=2, config=None, **options):
 
 
 @pytest.mark.parametrize(
-    "method", [None, FedMemPrune(rounds=1), ProjectedAscent(rounds=0, epochs=1)], ids=repr
+    ("method", "asks"),
+    [
+        (None, None),
+        (FedMemPrune(rounds=1), None),
+        (ProjectedAscent(rounds=0, epochs=1), "ascend"),
+        (RapidRetrain(rounds=1), None),
+        (FedRecovery(), None),
+        (FedAU(rounds=0, epochs=1), "wrong_labels"),
+        (FedOSD(rounds=1, unlearning_rounds=1), "bounded_descent"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
 )
-def test_each_method_gives_the_bits_of_one_process(method):
-    local = fitted(store="local", participation=0.5, local_epochs=2)
-    strategy = UnlearningFedAvg("store", fraction_train=0.5, local_epochs=2)
+def test_each_method_gives_the_bits_of_one_process(method, asks):
+    options = {"local_epochs": 2, "keep_updates": isinstance(method, FedRecovery)}
+    local = fitted(store="local", participation=0.5, **options)
+    strategy = UnlearningFedAvg("store", fraction_train=0.5, **options)
     trained = strategy.start(DirectGrid(lightning_app()), ArrayRecord(Net().state_dict()), 2)
     assert weights_hash(trained.arrays.to_torch_state_dict()) == weights_hash(local.model)
     assert trained.train_metrics_clientapp[2]["train_loss"] > 0
@@ -91,8 +110,11 @@ def test_each_method_gives_the_bits_of_one_process(method):
     assert weights_hash(result.model) == local.unlearn("a", method).weights_after
     assert strategy.rounds(list("abc")) == local.rounds()
     asked = {kind for name, kind in grid.sent if name == "a"} - {"query.unlearn_identify"}
-    assert asked == ({"train.unlearn_ascend"} if isinstance(method, ProjectedAscent) else set())
+    assert asked == ({f"train.unlearn_{asks}"} if asks else set())
     statuses(result, subjects=["a"])
+    replayed = strategy.verify(grid, result, initial_arrays=ArrayRecord(Net().state_dict()))
+    expected = "not run" if method else "passed"
+    assert [replayed[name].status for name in ("start", "replay")] == [expected] * 2
 
 
 def test_swapping_the_strategy_keeps_the_result_of_flowers_fedavg():
