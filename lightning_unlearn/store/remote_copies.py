@@ -55,8 +55,11 @@ class RemoteCopy(Leftover):
 
 def remote_copies(
     records: list[tuple[Artifact, Location]], due: Collection[int]
-) -> Iterator[RemoteCopy]:
-    """One for each URL that may still have the bytes of a ``due`` artifact."""
+) -> Iterator[Leftover]:
+    """One for each URL that may still have the bytes of a ``due`` artifact.
+
+    One whose bytes were never read is only listed.
+    """
     known, by_url = KnownBytes.among(records, due), defaultdict(list)
     for artifact, location in records:
         if "remote" in location:
@@ -65,8 +68,12 @@ def remote_copies(
         ours = [(a.id, location) for a, location in saves if a.id in due and not a.purged]
         versioned = any(location.get("versioned") for _, location in saves)
         is_replaced = saves[-1][1].get("digest") in known.spared and not versioned
-        if ours and not is_replaced:
-            number, location = ours[-1]
+        if not ours or is_replaced:
+            continue
+        if not (read := [save for save in ours if "digest" in save[1]]):
+            yield Leftover(url, None, ours[-1][0])
+        else:
+            number, location = read[-1]
             yield RemoteCopy(
                 url,
                 None,

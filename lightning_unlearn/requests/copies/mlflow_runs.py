@@ -21,6 +21,7 @@ from lightning_unlearn.store.files import file_digest, scratch_folder
 from lightning_unlearn.store.remote_copies import Location
 from lightning_unlearn.store.urls import with_credentials, without_credentials
 
+WEIGHT_FILES = (".bin", ".ckpt", ".distcp", ".onnx", ".pkl", ".pt", ".pt2", ".pth", ".safetensors")
 _SQLITE = "sqlite:///"
 
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lightning_unlearn.requests.copies.mlflow_runs import MLflowRun, as_url, client_for
+from lightning_unlearn.requests.copies.mlflow_runs import (
+    WEIGHT_FILES,
+    MLflowRun,
+    as_url,
+    tracking_address,
+)
 from lightning_unlearn.store import Leftover
 from lightning_unlearn.store.records import Artifact
 from lightning_unlearn.store.remote_copies import KnownBytes, Location, RemoteCopy
-
-_WEIGHT_FILES = (".bin", ".ckpt", ".distcp", ".onnx", ".pkl", ".pt", ".pt2", ".pth", ".safetensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +36,9 @@ class MLflowSearch:
     """One tracking server's copies of the ``due`` artifacts. It only reads."""
 
     def __init__(
-        self, address: str, records: list[tuple[Artifact, Location]], due: Collection[int]
+        self, client: Any, records: list[tuple[Artifact, Location]], due: Collection[int]
     ) -> None:
-        self.client = client_for(address)
+        self.client, address = client, tracking_address(client.tracking_uri)
         self._known = KnownBytes.among(records, due)
         self.runs = {
             location["run"]: MLflowRun(self.client, location["run"])
@@ -49,6 +52,7 @@ class MLflowSearch:
             for a, place in records
             if "logger" not in place
         }
+        self._unknown: set[str] = set()
 
     def in_run(self, run: MLflowRun) -> list[Leftover]:
         """Weights that reached the run unrecorded. One with recorded bytes can still be purged."""
@@ -56,11 +60,14 @@ class MLflowSearch:
         owner, known = self._owners[run.id], self._known
         for path, size in run.files():
             location = run.location_of(path)
-            is_suspect = size in known.sizes or path.endswith(_WEIGHT_FILES)
+            is_suspect = size in known.sizes or path.endswith(WEIGHT_FILES)
             if is_suspect and location["remote"] not in self._files:
                 url = location["remote"]
-                copy = RemoteCopy(url, None, owner, known=known, location=location)
-                found.append(copy if size in known.sizes else Leftover(url, None, owner))
+                if size in known.sizes:
+                    found.append(RemoteCopy(url, None, owner, known=known, location=location))
+                else:
+                    found.append(Leftover(url, None, owner))
+                    self._unknown.add(url)
                 self._files[url] = owner
         # From version 3, ``log_model`` keeps its files outside the run.
         if search := getattr(self.client, "search_logged_models", None):
@@ -77,7 +84,10 @@ class MLflowSearch:
             if not (tainted or (version.run_id in self.runs and not inside)):
                 continue
             # A source that is a whole run or bucket may be meant for some other file in it.
-            is_own = tainted == inside and any(source in (u, posixpath.dirname(u)) for u in inside)
+            is_narrow = any(source in (url, posixpath.dirname(url)) for url in inside) or any(
+                source.startswith(f"{run.url_of('')}/") for run in self.runs.values()
+            )
+            is_recorded = tainted == inside and self._unknown.isdisjoint(inside)
             yield RegisteredVersion(
                 f"models:/{version.name}/{version.version}",
                 None,
@@ -85,7 +95,7 @@ class MLflowSearch:
                 name=version.name,
                 version=str(version.version),
                 client=self.client,
-                files=frozenset(tainted if is_own else ()),
+                files=frozenset(tainted if is_narrow and is_recorded else ()),
             )
 
     def _source_of(self, version: Any) -> str:

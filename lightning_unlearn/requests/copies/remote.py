@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_unlearn.errors import UnlearnError, some, warn
 from lightning_unlearn.requests.copies.files import cause_of
-from lightning_unlearn.requests.copies.mlflow_runs import as_url, remote_file
+from lightning_unlearn.requests.copies.mlflow_runs import as_url, client_for, remote_file
 from lightning_unlearn.requests.copies.mlflow_search import MLflowSearch, RegisteredVersion
 from lightning_unlearn.store import Erased, Leftover, Store
 from lightning_unlearn.store.remote_copies import RemoteCopy
@@ -15,9 +15,8 @@ from lightning_unlearn.store.remote_copies import RemoteCopy
 
 def is_purgeable(leftover: Leftover) -> bool:
     """Whether a remote purge has recorded bytes to know it by."""
-    if isinstance(leftover, RemoteCopy):
-        return "digest" in leftover.location or not leftover.records
-    return isinstance(leftover, RegisteredVersion) and bool(leftover.files)
+    is_version = isinstance(leftover, RegisteredVersion) and bool(leftover.files)
+    return is_version or isinstance(leftover, RemoteCopy)
 
 
 def logger_notes(store: Store, erased: Erased, name: str) -> list[str]:
@@ -57,7 +56,7 @@ class RemoteCopies:
         found: list[Leftover] = []
         for address, runs in servers.items():
             try:
-                search = MLflowSearch(address, records, due)
+                search = MLflowSearch(client_for(address), records, due)
                 for run in list(search.runs.values()):
                     found += search.in_run(run)
                 found += search.versions()
@@ -71,8 +70,7 @@ class RemoteCopies:
         return found
 
     def has_work(self, found: Sequence[Leftover]) -> bool:
-        """Also a copy whose bytes are unknown is looked for, since it may be gone."""
-        return any(isinstance(left, RemoteCopy) or is_purgeable(left) for left in found)
+        return any(map(is_purgeable, found))
 
     def purge(self, found: Sequence[Leftover]) -> tuple[list[Leftover], list[Leftover]]:
         """Returns what it deleted, and what turned out to be gone or clean."""
