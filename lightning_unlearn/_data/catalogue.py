@@ -1,8 +1,9 @@
 """The ids, subjects and sample numbers of a dataset's rows."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from lightning_unlearn.store.token_search import among, may_repeat
 class IdColumns:
     """How rows get their ids and subjects: each is a sequence, a column's name or a function."""
 
+    may_repeat: ClassVar[bool] = False
+    """Whether rows that share an id are the chunks of one document, and no mistake."""
+
     ids: Any = None
     subjects: Any = None
     val_ids: Any = None
@@ -38,11 +42,22 @@ class IdColumns:
 class Catalogue:
     """Some base datasets, with each row's id, subjects and sample number."""
 
-    def __init__(self, rows: Rows, ids: Any, subjects: Any, store: Store, prefix: str = "") -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        ids: Any,
+        subjects: Any,
+        store: Store,
+        prefix: str = "",
+        *,
+        chunks: bool = False,
+    ) -> None:
         self.rows, self.positional, self._store = rows, ids is None, store
         what = f"{prefix}ids"
         values = range(len(rows)) if ids is None else rows.values(ids, what)
         owners = () if subjects is None else rows.values(subjects, f"{prefix}subjects")
+        if chunks and ids is not None and not is_packed(values, what):
+            values = _chunks_listed(values, what)
         self._packed_rows = PackedRows(values, owners, prefix) if is_packed(values, what) else None
         self.ids = Ids(self._packed_rows.names if self._packed_rows else values, what)
         self.subjects = Subjects(owners, f"{prefix}subjects")
@@ -94,3 +109,12 @@ class Catalogue:
     def _may_have_duplicates(self) -> bool:
         known = self.numbers[self.numbers != UNKNOWN]
         return len(as_set(known)) < len(known) or may_repeat(self._new_tokens)
+
+
+def _chunks_listed(values: Any, what: str) -> Any:
+    """Each repeated id in a list, so that its rows are samples of their own that go with it."""
+    names = list(Ids(values, what))
+    counts = Counter(names)
+    if len(counts) == len(names):
+        return values
+    return [[name] if counts[name] > 1 else name for name in names]

@@ -39,7 +39,7 @@ class FitData:
         self.val_collection: Any = None
         parts = self._parts(self.train)
         ids, subjects = (id_columns.ids, id_columns.subjects) if parts else ([], None)
-        self.catalogue = Catalogue(Rows(parts), ids, subjects, store)
+        self.catalogue = Catalogue(Rows(parts), ids, subjects, store, chunks=id_columns.may_repeat)
         self.val_catalogue: Catalogue | None = None
 
     def add_validation(self, val: Any) -> None:
@@ -49,7 +49,12 @@ class FitData:
         if others and id_columns.val_ids is not None:
             rows = Rows(others)
             self.val_catalogue = Catalogue(
-                rows, id_columns.val_ids, id_columns.val_subjects, self.store, "val_"
+                rows,
+                id_columns.val_ids,
+                id_columns.val_subjects,
+                self.store,
+                "val_",
+                chunks=id_columns.may_repeat,
             )
 
     def register(self) -> None:

@@ -110,7 +110,7 @@ def check_module(job: Job, start: Start) -> None:
     lazy = tuple(f"{name}." for name in lazy_layers(module))
     drawn_later = {name: value for name, value in state_of(module).items() if name.startswith(lazy)}
     check_architecture(module, drawn_later | start.state, model.label)
-    if was_trained_here(module):
+    if was_trained_here(module) or "module" not in model.recipe:
         # Its attributes are put back as they were before that fit.
         return
     roles = [role for role in model.files if role.partition("/")[0] == WEIGHTS]

@@ -8,7 +8,7 @@ import copy
 import sys
 import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -48,14 +48,25 @@ _left_behind: set[tuple[str, str]] = set()
 class OutsideState:
     """One look at those values.
 
+    Args:
+        others: What else takes part in training, such as another library's callbacks.
+        skipped: Objects that are not to be looked into.
+
     Attributes:
         digests: A digest for each variable, by its name in the user's code.
         learned: The names of those that could hold something learned: floats, but no mere log.
         logs: After training, the other ones that it changed, such as counters.
     """
 
-    def __init__(self, trainer: Trainer, module: nn.Module, loaders: Iterable[Any]) -> None:
-        self._arguments = trainer, module, list(loaders)
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: nn.Module,
+        loaders: Iterable[Any],
+        others: Sequence[Any] = (),
+        skipped: Sequence[Any] = (),
+    ) -> None:
+        self._arguments = trainer, module, list(loaders), others, skipped
         self._package = type(module).__module__.partition(".")[0]
         self._leaves: dict[str, list[Any]] = defaultdict(list)
         self._savers: list[Callable[[], Callable[[], Any]]] = []
@@ -65,9 +76,11 @@ class OutsideState:
         parts = [part for part in module.modules() if not is_metric(part)]
         weights = module.state_dict(keep_vars=True).values()
         # Holding them keeps their ids from being used again.
-        known = (*module.modules(), *weights, *users_callbacks(trainer))
+        known = (*module.modules(), *weights, *users_callbacks(trainer), *skipped)
         self._seen = {id(value): value for value in known}
         self._most = len(self._seen) + _MOST_VALUES
+        for other in others:
+            self._visit(type(other).__name__, other, _DEPTH)
         for owner in (*callbacks, *parts):
             learned = set(self.learned)
             for name, value in vars(owner).items():

@@ -7,14 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from lightning_unlearn._weights.hashes import State
-from lightning_unlearn._weights.stored import Start, is_distinctive, published_state
+from lightning_unlearn._weights.stored import Start, is_distinctive, published_state, read_file
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Erased, Model, Store
+from lightning_unlearn.store.roles import START
 from lightning_unlearn.store.sightings import Source
 
+REFERENCES = "references"
+"""In a model's ``recipe``: what each other module of its training inherited, by its name."""
 _AFRESH = "train from a newly built module with method=Retrain(start='given')"
+
+
+def reference_role(name: str) -> str:
+    return f"{START}/{name}"
 
 
 def describe_inheritance(state: State, sources: Mapping[str, Source]) -> dict[str, list[Any]]:
@@ -62,16 +69,25 @@ def given_origin(store: Store, state: State, erased: Erased, findings: Findings)
 
 
 def recorded_origin(
-    store: Store, model: Model, erased: Erased, findings: Findings, coming: Collection[int] = ()
+    store: Store,
+    model: Model,
+    erased: Erased,
+    findings: Findings,
+    coming: Collection[int] = (),
+    reference: str | None = None,
 ) -> Origin:
     """The recorded start, with the tensors of tainted parents taken from their successors.
 
     ``coming`` are parents that are about to be rebuilt, so that only a plan can be made yet.
+    ``reference`` asks for the start of that other module of the training, such as a teacher.
     """
     lineage = store.lineage
-    origin = Origin(
-        Start.of(store, model), [], dict(model.recipe.get("inherited", {})), renewed=False
-    )
+    if reference is None:
+        start, inherited = Start.of(store, model), model.recipe.get("inherited", {})
+    else:
+        start = Start(read_file(store, model, reference_role(reference)))
+        inherited = model.recipe[REFERENCES][reference]
+    origin = Origin(start, [], dict(inherited), renewed=False)
     if model.gap:
         findings.refuse(
             f"{model.label!r} cannot be retrained from its recorded start: {model.gap}. "
@@ -92,7 +108,7 @@ def _renew(
 ) -> Model:
     lineage = store.lineage
     new = lineage.latest(old)
-    about = f"{child.label!r} started from the model {new.label!r}"
+    about = f"{child.label!r} {_relation(child, old)} the model {new.label!r}"
     if not new.live:
         raise UnlearnError(
             f"{about}, which saw erased samples and is retired, so it cannot be rebuilt. "
@@ -121,3 +137,15 @@ def _renew(
             origin.inherited[name] = [new.id, their_name, True]
     origin.start, origin.renewed = Start(state), True
     return new
+
+
+def _relation(child: Model, parent: Model) -> str:
+    def names_parent(inherited: Mapping[str, list[Any]]) -> bool:
+        return any(entry[0] == parent.id for entry in inherited.values())
+
+    references = [
+        name for name, own in child.recipe.get(REFERENCES, {}).items() if names_parent(own)
+    ]
+    if references and not names_parent(child.recipe["inherited"]):
+        return f"took its reference {some(references)} from"
+    return "started from"

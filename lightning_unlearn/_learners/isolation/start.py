@@ -45,7 +45,9 @@ def compare_start(job: Job, start: Start) -> StartComparison:
         for name in given.keys() | start.state.keys()
         if name not in given or digest_of(given[name]) != start.digests.get(name)
     )
-    constants = changed_constants(job.store, job.module, job.record.recipe["module"])
+    # The first release did not describe the module of a transformers.Trainer.
+    described = job.record.recipe.get("module")
+    constants = changed_constants(job.store, job.module, described) if described else []
     if not changed:
         return StartComparison(constants, repeated=True)
     learned = _learned(job)
@@ -71,7 +73,7 @@ def compare_draws(job: Job, generators: Iterable[str]) -> Draws:
 def compare_loader_draws(job: Job) -> Draws:
     """The same for the generators that the training loaders own."""
     outcome: Draws = "equal"
-    recorded = recorded_random(job.store, job.record)["train"]
+    recorded = recorded_random(job.store, job.record).get("train", ())
     for loader, then in zip(job.fit_data.train, recorded, strict=False):
         now = states_of(owned_generators(loader))
         if len(then) != len(now):

@@ -1,17 +1,25 @@
-"""Everything that relies on what transformers and datasets do not promise to keep.
+"""Everything that relies on what transformers, TRL and datasets do not promise to keep.
 
 ``tests/integrations/huggingface/test_internals.py`` names the part that an upgrade has changed.
 """
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn._runtime.per_object import Remembered
+from lightning_unlearn._runtime.randomness import global_state, isolated, restore_global_state
+from lightning_unlearn._weights.hashes import weights_hash
 from lightning_unlearn.integrations.huggingface.models import library
 
 if TYPE_CHECKING:
@@ -19,6 +27,112 @@ if TYPE_CHECKING:
 
 _MAP_CACHE = r"cache-[0-9a-f]{16}(_\d{5}_of_\d{5})?\.arrow"
 _SPLIT_SHARD = r"(-\d{5}-of-\d{5})?\.arrow"
+_TOKENISING, _SCORING = "_prepare_dataset", "_precompute_ref_logps"
+_LIBRARIES = {
+    *("transformers", "trl", "peft", "sentence_transformers", "accelerate", "torch"),
+    *("lightning_unlearn", "builtins", "abc", "typing", "collections", "functools"),
+}
+
+
+@dataclass
+class Preparation:
+    """One call in which a TRL trainer, while it was built, made ``result`` from ``dataset``."""
+
+    method: Callable[..., Any]
+    dataset: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    random: dict[str, Any]
+    result: Any
+
+    @property
+    def reads_weights(self) -> bool:
+        """Whether it scores the rows with the reference model."""
+        return self.method.__name__ == _SCORING
+
+    def repeat(self, trainer: Trainer, rows: Any, *, one_to_one: bool = False) -> Any:
+        """The same call on other rows. ``one_to_one`` neither packs nor shuffles them."""
+        change = _unmixed if one_to_one else lambda value: value
+        kwargs = {name: change(value) for name, value in self.kwargs.items()}
+        names: dict[str, Any] = {}
+        if self.reads_weights:
+            # TRL names its cache of the scores by the weights that it was built with.
+            reference = vars(trainer).get("ref_model") or trainer.model
+            names["_precompute_model_hash"] = weights_hash(reference)
+        with isolated(), patched(trainer, **names):
+            restore_global_state(self.random)
+            return self.method(trainer, rows, *map(change, self.args), **kwargs)
+
+
+_preparations: Remembered[dict[tuple[str, ...], Preparation]] = Remembered()
+
+
+@cache
+def watch_preparations() -> None:
+    """Have TRL's trainers note the datasets that they are given. They keep only the results."""
+
+    def watch(kind: type) -> None:
+        if any(package_of(base) == "trl" for base in kind.__mro__):
+            for name in (_TOKENISING, _SCORING):
+                if inspect.isfunction(method := vars(kind).get(name)):
+                    setattr(kind, name, _noting(method))
+
+    base = library("transformers").Trainer
+    kinds = [base]
+    for kind in kinds:
+        kinds += [own for own in kind.__subclasses__() if own not in kinds]
+        watch(kind)
+
+    def on_subclass(kind: type, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+        watch(kind)
+
+    # TRL imports a trainer only when it is first named.
+    base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type]
+
+
+def preparations_of(trainer: Trainer) -> list[Preparation]:
+    """In the order in which they ended, so a subclass's comes after the one that it calls."""
+    return list((_preparations.get(trainer) or {}).values())
+
+
+def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def noting(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+        random, result = global_state(), method(trainer, *args, **kwargs)
+        dataset = args[0] if args else kwargs.pop("dataset", result)
+        names = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
+        if result is not dataset:
+            known = _preparations.get(trainer) or _preparations.set(trainer, {})
+            # Later calls, as by evaluate, use the same names.
+            call = Preparation(method, dataset, args[1:], kwargs, random, result)
+            known.setdefault((method.__module__, method.__qualname__, *names), call)
+        return result
+
+    return noting
+
+
+def _unmixed(argument: Any) -> Any:
+    """The only flag among the arguments is ``packing``."""
+    if getattr(argument, "shuffle_dataset", False):
+        argument = copy.copy(argument)
+        argument.shuffle_dataset = False
+    return False if argument is True else argument
+
+
+def package_of(value: Any) -> str:
+    """Where a class or a function was defined, or the class of anything else."""
+    owner = value if inspect.isclass(value) or inspect.isroutine(value) else type(value)
+    return (owner.__module__ or "").partition(".")[0]
+
+
+def is_users(value: Any) -> bool:
+    return package_of(value) not in _LIBRARIES
+
+
+def batch_size_attributes(size: int) -> dict[str, object]:
+    """Attributes that make a Trainer use the batch size that ``auto_find_batch_size`` found."""
+    return {"_train_batch_size": size}
 
 
 def calling_trainer() -> Trainer | None:
@@ -63,3 +177,8 @@ def is_cache_file(path: Path) -> bool:
     info = library("datasets").DatasetInfo.from_directory(str(folder))
     stems = (f"{info.dataset_name or info.builder_name}-{split}" for split in info.splits or ())
     return any(re.fullmatch(re.escape(stem) + _SPLIT_SHARD, path.name) for stem in stems)
+
+
+def attention_of(config: object) -> str:
+    """The kernel that a model's attention runs on, such as ``"sdpa"``."""
+    return str(getattr(config, "_attn_implementation", None))
