@@ -20,7 +20,7 @@ from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.per_object import Remembered
 from lightning_unlearn._runtime.randomness import global_state, isolated, restore_global_state
 from lightning_unlearn._weights.hashes import weights_hash
-from lightning_unlearn.integrations.huggingface.models import library
+from lightning_unlearn.integrations.huggingface.models import library, model_of
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainerCallback
@@ -57,7 +57,7 @@ class Preparation:
         names: dict[str, Any] = {}
         if self.reads_weights:
             # TRL names its cache of the scores by the weights that it was built with.
-            reference = vars(trainer).get("ref_model") or trainer.model
+            reference = vars(trainer).get("ref_model") or model_of(trainer)
             names["_precompute_model_hash"] = weights_hash(reference)
         with isolated(), patched(trainer, **names):
             restore_global_state(self.random)
@@ -84,11 +84,11 @@ def watch_preparations() -> None:
         watch(kind)
 
     def on_subclass(kind: type, **options: Any) -> None:
-        super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+        super(base, kind).__init_subclass__(**options)
         watch(kind)
 
     # TRL imports a trainer only when it is first named.
-    base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type]
+    base.__init_subclass__ = classmethod(on_subclass)
 
 
 def preparations_of(trainer: Trainer) -> list[Preparation]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         PreTrainedModel,
         PreTrainedTokenizerBase,
         ProcessorMixin,
+        Trainer,
     )
 
 Processor: TypeAlias = "PreTrainedTokenizerBase | BaseImageProcessor | ProcessorMixin"
@@ -57,6 +58,12 @@ def model_in(module: nn.Module) -> Any:
             "Pass the model itself, or a module with exactly one that is not frozen."
         )
     return next(iter(found.values()))
+
+
+def model_of(trainer: Trainer) -> nn.Module:
+    """Its annotation allows None, which a Trainer has only while it is being built."""
+    assert trainer.model is not None
+    return trainer.model
 
 
 def is_peft(model: nn.Module) -> bool:

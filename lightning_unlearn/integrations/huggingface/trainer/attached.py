@@ -18,7 +18,7 @@ from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn.functional.gradients import keeping_modes
 from lightning_unlearn.integrations.huggingface.internals import is_logger
-from lightning_unlearn.integrations.huggingface.models import library
+from lightning_unlearn.integrations.huggingface.models import library, model_of
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.fit import RequestedTraining, TrainerFit
 from lightning_unlearn.integrations.huggingface.trainer.pristine import (
@@ -68,8 +68,12 @@ class Attached:
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         """No hook comes early enough to change the data, and none follows a save."""
-        own = {"train": self.train, "unlearn": self.unlearn, "unlearning_replay": self.replay}
-        return own | self.saves.methods()
+        return {
+            "train": self.train,
+            "unlearn": self.unlearn,
+            "unlearning_replay": self.replay,
+            **self.saves.methods(),
+        }
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(TrainerFit(Store(self.folder, create=True), self), *args, **kwargs)
@@ -95,7 +99,7 @@ class Attached:
         train, validation = loaders_of(self.rows_as_for(self.recorded_model()))
         return TrainerReplay(
             lightning_trainer(self.trainer, self.tracker),
-            AsLightning(self.trainer.model),
+            AsLightning(model_of(self.trainer)),
             Sources(train, validation or None),
             *options,
             attached=self,
@@ -120,7 +124,7 @@ class Attached:
 
     def stand_in(self) -> AsLightning:
         """The model for a request, which knows whether this Trainer has used it."""
-        module = AsLightning(self.trainer.model)
+        module = AsLightning(model_of(self.trainer))
         if self.tracker.has_fitted or self.tracker.module is not None:
             self.tracker.module = module
             remember_module(module, {}, resumed=False)
@@ -130,9 +134,9 @@ class Attached:
         trainer = self.trainer
         own = stateful_objects(trainer)
         skipped = [other for other in shared_objects(trainer) if all(other is not o for o in own)]
-        code = [*own, type(trainer), type(trainer.model)]
+        code = [*own, type(trainer), type(model_of(trainer))]
         no_callbacks: Any = SimpleNamespace(callbacks=[])
-        return OutsideState(no_callbacks, AsLightning(trainer.model), (), code, skipped)
+        return OutsideState(no_callbacks, AsLightning(model_of(trainer)), (), code, skipped)
 
     def train_for_request(self, store: Store, requested: RequestedTraining) -> TrainerFit:
         self._run(fit := TrainerFit(store, self, requested))
@@ -146,7 +150,7 @@ class Attached:
         callbacks = [_OnBegin(begin) if c is self.callback else c for c in kept]
         try:
             with (
-                keeping_modes(trainer.model),
+                keeping_modes(model_of(trainer)),
                 patched(trainer, state=trainer.state, **self.saves.unrecorded),
                 patched(handler, callbacks=callbacks),
             ):

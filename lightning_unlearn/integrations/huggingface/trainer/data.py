@@ -18,7 +18,7 @@ from lightning_unlearn._data.rows import Rows, parts_of
 from lightning_unlearn._data.streams import Gate
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.huggingface.internals import fresh_loaders, kept_columns
-from lightning_unlearn.integrations.huggingface.models import library, without_peft
+from lightning_unlearn.integrations.huggingface.models import library, model_of, without_peft
 from lightning_unlearn.integrations.huggingface.trainer.source_rows import SourceRows, Split
 from lightning_unlearn.store import Erased, Store
 from lightning_unlearn.store.records import Use
@@ -30,7 +30,7 @@ def loaders_of(rows: SourceRows) -> tuple[DataLoader[Any], list[DataLoader[Any]]
     """Over whole source rows, whose ids the Trainer's own loaders have lost. Nothing is packed."""
     trainer = rows.trainer
     args = trainer.args
-    wanted = {*inspect.signature(without_peft(trainer.model).forward).parameters, *_LABELS}
+    wanted = {*inspect.signature(without_peft(model_of(trainer)).forward).parameters, *_LABELS}
     wanted |= {*trainer.label_names, *kept_columns(trainer)}
 
     def collate(split: Split, batch: list[Any]) -> Any:

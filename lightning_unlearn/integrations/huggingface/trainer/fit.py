@@ -25,6 +25,7 @@ from lightning_unlearn._weights.module_state import keyed
 from lightning_unlearn._weights.state_files import to_bytes
 from lightning_unlearn._weights.stored import Start, save_weights, sight, state_of
 from lightning_unlearn.errors import UnlearnError, warn
+from lightning_unlearn.integrations.huggingface.models import model_of
 from lightning_unlearn.integrations.huggingface.trainer.data import (
     fit_data_of,
     guarding,
@@ -143,7 +144,7 @@ class TrainerFit:
         if self._redo and FIT_START in self._redo.random and not self._run:
             restore_global_state(self._redo.random[FIT_START])
         self._random[FIT_START] = global_state()
-        if self._trainer.model_init:
+        if self._trainer.model_init is not None:
             # It seeds the generators again, and a retraining does not call it.
             self._random["global"] = self._random[FIT_START]
         if self._run is None:
@@ -157,7 +158,7 @@ class TrainerFit:
         if self._run:
             with self.store.journal.transaction():
                 self._log.write(self.store, self._run)
-                state = state_of(self._trainer.model)
+                state = state_of(model_of(self._trainer))
                 sight(self.store, self.model, state, self._start, final=False)
 
     def _origin(self, name: str, weights: Weights) -> Origin:
@@ -184,7 +185,7 @@ class TrainerFit:
 
     def _begin_model(self) -> None:
         store, redo, trainer = self.store, self._redo, self._trainer
-        origin, references = self._origin(MODEL, Weights(trainer.model)), self._origins
+        origin, references = self._origin(MODEL, Weights(model_of(trainer))), self._origins
         parents = {number for own in (origin, *references.values()) for number in own.parents}
         recipe = describe_set_up(self._rows, self._fit_data, self._erased)
         resumed = trainer.state.global_step > 0
@@ -249,7 +250,7 @@ class TrainerFit:
         with store.journal.transaction():
             store.recording.amend_model(self.model, recipe=facts)
             record_contents(self.model, self._fit_data, self._erased, seconds)
-            self.weights = save_weights(store, self.model, state_of(trainer.model), self._start)
+            self.weights = save_weights(store, self.model, state_of(model_of(trainer)), self._start)
             self._finish(run, self.weights)
             if not self._redo:
                 store.recording.publish(self.model, self.weights)

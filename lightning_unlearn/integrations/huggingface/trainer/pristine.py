@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_unlearn._lightning.snapshot import Snapshot
 from lightning_unlearn._runtime.per_object import Remembered
 from lightning_unlearn.integrations.huggingface.internals import is_logger, is_users, package_of
-from lightning_unlearn.integrations.huggingface.models import library
+from lightning_unlearn.integrations.huggingface.models import library, model_of
 from lightning_unlearn.integrations.huggingface.trainer.references import modules_held_by
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Pristine:
         for owner in stateful_objects(self._trainer):
             if _snapshots.get(owner) is None:
                 _snapshots.set(owner, Snapshot(owner, shared))
-        for layer in filter(is_users, self._trainer.model.modules()):
+        for layer in filter(is_users, model_of(self._trainer).modules()):
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = layer, Snapshot(layer, shared)
         self._subclass = self._subclass or Snapshot(self._own_attributes(), shared)
@@ -92,7 +92,7 @@ def shared_objects(trainer: Trainer) -> list[Any]:
     """What a callback may refer to, and is no part of its state. Weights are restored apart."""
     shared = [trainer, trainer.args, trainer.state, trainer.accelerator, trainer.processing_class]
     shared += [trainer.optimizer, trainer.lr_scheduler, *trainer.callback_handler.callbacks]
-    for module in (trainer.model, *(module for _, module in modules_held_by(trainer))):
+    for module in (model_of(trainer), *(module for _, module in modules_held_by(trainer))):
         layers = list(module.modules())
         shared += [*layers, *module.parameters(), *module.buffers()]
         shared += [vars(layer).get(name) for layer in layers for name in ("config", "tokenizer")]

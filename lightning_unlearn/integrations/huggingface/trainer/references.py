@@ -17,6 +17,7 @@ from lightning_unlearn._weights.inheritance import Origin, describe_inheritance
 from lightning_unlearn._weights.stored import Start, copied, put_weights, state_of
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.integrations.huggingface.internals import is_logger
+from lightning_unlearn.integrations.huggingface.models import model_of
 from lightning_unlearn.store import Erased, Store
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Weights:
 
 def references_of(trainer: Trainer) -> dict[str, Weights]:
     """By their names on the Trainer or on one of its callbacks."""
-    seen = {id(tensor) for tensor in trainer.model.state_dict(keep_vars=True).values()}
+    seen = {id(tensor) for tensor in model_of(trainer).state_dict(keep_vars=True).values()}
     found = {}
     for name, module in modules_held_by(trainer):
         tensors = module.state_dict(keep_vars=True)
@@ -54,12 +55,12 @@ def modules_held_by(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
     for prefix, owner in [("", trainer), *((f"{type(c).__name__}.", c) for c in callbacks)]:
         for name, value in vars(owner).items():
             for suffix, item in _items(value):
-                if isinstance(item, nn.Module) and item is not trainer.model:
+                if isinstance(item, nn.Module) and item is not model_of(trainer):
                     yield f"{prefix}{name}{suffix}", item
 
 
 def weights_of(trainer: Trainer) -> dict[str, Weights]:
-    return references_of(trainer) | {MODEL: Weights(trainer.model)}
+    return references_of(trainer) | {MODEL: Weights(model_of(trainer))}
 
 
 def title_of(name: str) -> str:

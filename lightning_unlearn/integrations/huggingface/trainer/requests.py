@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.redo import Redo
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.huggingface.models import model_of
 from lightning_unlearn.integrations.huggingface.tasks import task_for
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import lightning_trainer
@@ -46,13 +47,14 @@ def serve(
             "HFLineageCallback does not do. Use 'retrain'."
         )
     elif options.get("task") is None:
-        options["task"] = task_for(trainer.model, trainer.processing_class)
+        processor: Any = trainer.processing_class
+        options["task"] = task_for(model_of(trainer), processor)
     defaults: dict[str, Any] = {"train_dataloaders": train, "val_dataloaders": validation or None}
     if not attached.tracker.recipe:
         defaults["max_missing"] = 0
     loop = UnlearnLoop(lightning_trainer(trainer, attached.tracker))
     result = loop.run(ids, method=chosen, model=attached.stand_in(), **defaults | options)
-    result.model = None if result.model is None else trainer.model
+    result.model = None if result.model is None else model_of(trainer)
     return result
 
 

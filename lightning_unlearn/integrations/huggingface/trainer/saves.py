@@ -11,7 +11,7 @@ from lightning_unlearn.integrations.huggingface.exports import (
     recorded_save,
     sight_as_loaded,
 )
-from lightning_unlearn.integrations.huggingface.models import is_peft
+from lightning_unlearn.integrations.huggingface.models import is_peft, model_of
 
 if TYPE_CHECKING:
     from lightning_unlearn.integrations.huggingface.trainer.attached import Attached
@@ -29,7 +29,7 @@ class Saves:
         return {"save_model": self.save_model}
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        fit, model = self._attached.fit, self._trainer.model
+        fit, model = self._attached.fit, model_of(self._trainer)
         folder = self._last_folder = Path(output_dir or str(self._trainer.args.output_dir))
         if fit:
             fit.note_progress()

@@ -20,7 +20,7 @@ from lightning_unlearn.integrations.huggingface.internals import (
     is_users,
     package_of,
 )
-from lightning_unlearn.integrations.huggingface.models import library
+from lightning_unlearn.integrations.huggingface.models import library, model_of
 from lightning_unlearn.integrations.huggingface.trainer.source_rows import SOURCE_ROWS, SourceRows
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import AsLightning
 from lightning_unlearn.requests.findings import Findings
@@ -63,7 +63,7 @@ def describe_set_up(rows: SourceRows, fit_data: FitData, erased: Erased) -> dict
         "arguments": describe_arguments(trainer),
         SETTINGS: describe_settings(trainer),
         "environment": describe_environment(trainer),
-        "module": describe_module(store, AsLightning(trainer.model)),
+        "module": describe_module(store, AsLightning(model_of(trainer))),
         "rows": describe_rows(store, fit_data.catalogue, erased),
         SOURCE_ROWS: not rows.as_prepared,
         "subjects": fit_data.id_columns.subjects is not None,
@@ -72,7 +72,7 @@ def describe_set_up(rows: SourceRows, fit_data: FitData, erased: Erased) -> dict
 
 
 def describe_arguments(trainer: Trainer) -> dict[str, Any]:
-    trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+    trained = sum(p.numel() for p in model_of(trainer).parameters() if p.requires_grad)
     arguments = {name: getattr(trainer.args, name, None) for name in _SHAPING}
     return plain(arguments | {"trainable parameters": trained})
 
@@ -90,7 +90,7 @@ def describe_settings(trainer: Trainer) -> dict[str, Any]:
         # The journal is for good, and other text of the user's may be a path or a secret.
         if counts and (name in published or isinstance(value, int | float)):
             settings[name] = value
-    for adapter, config in getattr(trainer.model, "peft_config", {}).items():
+    for adapter, config in getattr(model_of(trainer), "peft_config", {}).items():
         numbers = {k: v for k, v in vars(config).items() if isinstance(v, int | float)}
         numbers.pop("inference_mode", None)
         settings |= {f"{key} of the adapter {adapter}": value for key, value in numbers.items()}
@@ -103,7 +103,7 @@ def describe_environment(trainer: Trainer) -> dict[str, Any]:
     """What else can move the bits, so that a replay that differs in it shows nothing."""
     callbacks = {type(c).__name__ for c in trainer.callback_handler.callbacks if not is_logger(c)}
     bases = {package_of(kind) for kind in type(trainer).__mro__} & {"trl", "sentence_transformers"}
-    config = getattr(trainer.model, "config", None)
+    config = getattr(model_of(trainer), "config", None)
     return describe_machine(trainer.args.device) | {
         "transformers": library("transformers").__version__,
         **{name: version(name) for name in ("accelerate", "datasets", "peft", *sorted(bases))},

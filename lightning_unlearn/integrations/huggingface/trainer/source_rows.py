@@ -102,9 +102,8 @@ class SourceRows:
         if self.train.steps or not self._steps:
             return
         is_shuffled = getattr(self.trainer.args, "shuffle_dataset", False)
-        is_named = isinstance(ids, str) and ids in (
-            getattr(self.train.held, "column_names", 0) or ()
-        )
+        columns = getattr(self.train.held, "column_names", None) or ()
+        is_named = isinstance(ids, str) and ids in columns
         if not is_named and (self.is_packed or (is_shuffled and not callable(ids))):
             cause = (
                 "an earlier release recorded this model's ids against the result"

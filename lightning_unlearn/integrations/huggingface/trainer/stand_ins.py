@@ -10,6 +10,7 @@ from torch import nn
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._runtime.internals import share_layers
 from lightning_unlearn.callbacks.base import LearnerCallback
+from lightning_unlearn.integrations.huggingface.models import model_of
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -28,7 +29,7 @@ class AsLightning(L.LightningModule):
 
 
 def lightning_trainer(trainer: Trainer, tracker: Tracker) -> L.Trainer:
-    args, device = trainer.args, next(trainer.model.parameters()).device
+    args, device = trainer.args, next(model_of(trainer).parameters()).device
     return L.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
