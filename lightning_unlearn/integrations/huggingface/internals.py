@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.per_object import Remembered
 from lightning_unlearn._runtime.randomness import global_state, isolated, restore_global_state
@@ -133,6 +135,19 @@ def is_users(value: Any) -> bool:
 def batch_size_attributes(size: int) -> dict[str, object]:
     """Attributes that make a Trainer use the batch size that ``auto_find_batch_size`` found."""
     return {"_train_batch_size": size}
+
+
+def drop_wrapper(trainer: Trainer) -> None:
+    """Have the next training wrap the model anew.
+
+    After its first step DDP regroups the gradients, which changes the order of their sums.
+    """
+    for wrapper in trainer.model_wrapped.modules() if trainer.model_wrapped else ():
+        if isinstance(wrapper, DistributedDataParallel):
+            wrapper._remove_autograd_hooks()
+            trainer.model_wrapped = trainer.accelerator.unwrap_model(
+                wrapper, keep_fp32_wrapper=False
+            )
 
 
 def calling_trainer() -> Trainer | None:

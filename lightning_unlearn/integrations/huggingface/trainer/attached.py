@@ -20,12 +20,18 @@ from lightning_unlearn.functional.gradients import keeping_modes
 from lightning_unlearn.integrations.huggingface.internals import is_logger
 from lightning_unlearn.integrations.huggingface.models import library, model_of
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
-from lightning_unlearn.integrations.huggingface.trainer.fit import RequestedTraining, TrainerFit
+from lightning_unlearn.integrations.huggingface.trainer.fit import (
+    Recording,
+    RequestedTraining,
+    TrainerFit,
+)
+from lightning_unlearn.integrations.huggingface.trainer.handle import TrainerHandle
 from lightning_unlearn.integrations.huggingface.trainer.pristine import (
     Pristine,
     shared_objects,
     stateful_objects,
 )
+from lightning_unlearn.integrations.huggingface.trainer.processes import open_store
 from lightning_unlearn.integrations.huggingface.trainer.redo import TrainerRedo
 from lightning_unlearn.integrations.huggingface.trainer.replay import TrainerReplay
 from lightning_unlearn.integrations.huggingface.trainer.requests import serve
@@ -63,7 +69,7 @@ class Attached:
         self.callback, self.trainer, self.tracker = callback, trainer, tracker
         self.folder = Path(str(tracker.folder))
         self.pristine, self.saves = Pristine(trainer), Saves(self)
-        self.fit: TrainerFit | None = None
+        self.fit: Recording | None = None
         self._train, self._has_retrained = trainer.train, False
 
     def methods(self) -> dict[str, Callable[..., Any]]:
@@ -72,11 +78,12 @@ class Attached:
             "train": self.train,
             "unlearn": self.unlearn,
             "unlearning_replay": self.replay,
+            "unlearning_handle": partial(TrainerHandle, self),
             **self.saves.methods(),
         }
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(TrainerFit(Store(self.folder, create=True), self), *args, **kwargs)
+        return self._run(TrainerFit(open_store(self.trainer, self.folder), self), *args, **kwargs)
 
     def unlearn(
         self, ids: Any = (), *, method: str | Method | None = None, **options: Any

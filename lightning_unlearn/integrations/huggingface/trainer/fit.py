@@ -7,7 +7,8 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from lightning_unlearn._data.admission import Admission
 from lightning_unlearn._data.batch_log import BatchLog
@@ -20,6 +21,7 @@ from lightning_unlearn._learners.random_state import FIT_START, OTHER_RANKS
 from lightning_unlearn._runtime.draws import moved
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import global_state, restore_global_state
+from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.inheritance import REFERENCES, Origin, reference_role
 from lightning_unlearn._weights.module_state import keyed
 from lightning_unlearn._weights.state_files import to_bytes
@@ -55,6 +57,21 @@ CARRIED_ON = "carried_on"
 _UNKNOWN_CHECKPOINT = "it was resumed from a checkpoint whose training this store did not record"
 
 
+class Recording(Protocol):
+    """What the callback and the Trainer's saves need of a fit that is running."""
+
+    store: Store
+    model: Model
+
+    @property
+    def place(self) -> tuple[int | None, int | None]:
+        """The shard and the slice that are being trained."""
+
+    def begin(self) -> None: ...
+
+    def note_progress(self) -> None: ...
+
+
 @dataclass
 class RequestedTraining:
     """Makes a fit a request's draft, which the request then publishes.
@@ -75,15 +92,15 @@ class RequestedTraining:
 
 
 class TrainerFit:
+    """Every process has one. They meet as training begins and ends, and the first one writes."""
+
+    place = None, None
+
     def __init__(
         self, store: Store, attached: Attached, redo: RequestedTraining | None = None
     ) -> None:
         trainer, tracker = attached.trainer, attached.tracker
-        if trainer.args.world_size > 1:
-            raise UnlearnError(
-                f"This Trainer runs in {trainer.args.world_size} processes, and HFLineageCallback "
-                "records only one. Train in one process, or with HFModule under Lightning."
-            )
+        self._ranks = ranks_of(store)
         self.store, self._attached, self._trainer, self._redo = store, attached, trainer, redo
         self._name = redo.replaces.name if redo else tracker.name
         check_name(self._name)
@@ -121,8 +138,8 @@ class TrainerFit:
                 output = train()
         except BaseException:
             # The weights in memory may be used again, so they must be recognisable.
-            if self._run:
-                with store.journal.transaction():
+            if self._run and self._ranks.is_first:
+                with self._ranks.alone(), store.journal.transaction():
                     self.note_progress()
                     self._finish(self._run, None)
             raise
@@ -133,8 +150,7 @@ class TrainerFit:
                 "HFLineageCallback was taken off the Trainer, so this fit was not recorded. Keep "
                 "it among the callbacks, and train again."
             )
-        self._record_result(self._run)
-        store.journal.collect_garbage()
+        self.weights = self._ranks.lead(partial(self._record_result, self._run))
         if not redo and len(store.lineage.held(self.model, store.erasures.all())):
             warn("Samples were erased while this fit used them. Repeat those requests.")
         return output
@@ -147,16 +163,18 @@ class TrainerFit:
         if self._trainer.model_init is not None:
             # It seeds the generators again, and a retraining does not call it.
             self._random["global"] = self._random[FIT_START]
+        _, *others = self._ranks.gather(self._random | {OTHER_RANKS: []})
+        self._random[OTHER_RANKS] = others
         if self._run is None:
-            self._record_start()
-        elif START in self.model.files and len(self.model.runs) == 1:
+            self.model, self._run = self._ranks.lead(self._record_start)
+        elif START in self.model.files and len(self.model.runs) == 1 and self._ranks.is_first:
             # The Trainer has started again by itself, with a smaller batch size.
             self.store.recording.add_file(self.model, to_bytes(self._random), RANDOM)
 
     def note_progress(self) -> None:
         """Before a checkpoint is written: a crash must not leave one that cannot be explained."""
-        if self._run:
-            with self.store.journal.transaction():
+        if self._run and self._ranks.is_first:
+            with self._ranks.alone(), self.store.journal.transaction():
                 self._log.write(self.store, self._run)
                 state = state_of(model_of(self._trainer))
                 sight(self.store, self.model, state, self._start, final=False)
@@ -164,7 +182,7 @@ class TrainerFit:
     def _origin(self, name: str, weights: Weights) -> Origin:
         return origin_of(self.store, name, weights, self._planned.get(name))
 
-    def _record_start(self) -> None:
+    def _record_start(self) -> tuple[Model, RunRecord]:
         store, fit_data, erased = self.store, self._fit_data, self._erased
         members = fit_data.members("train", erased)
         offered = pack_set(NO_NUMBERS if members is None else members)
@@ -182,6 +200,7 @@ class TrainerFit:
                 store.recording.mark_steered(run)
         for start in (self._start, *(origin.start for origin in self._origins.values())):
             start.forget_values()
+        return self.model, run
 
     def _begin_model(self) -> None:
         store, redo, trainer = self.store, self._redo, self._trainer
@@ -241,7 +260,7 @@ class TrainerFit:
         )
         self._start = Start.of(store, self.model)
 
-    def _record_result(self, run: RunRecord) -> None:
+    def _record_result(self, run: RunRecord) -> str:
         store, trainer = self.store, self._trainer
         facts: dict[str, Any] = {DRAWN: moved(self._random["global"], global_state())}
         if trainer.args.auto_find_batch_size:
@@ -254,6 +273,8 @@ class TrainerFit:
             self._finish(run, self.weights)
             if not self._redo:
                 store.recording.publish(self.model, self.weights)
+        store.journal.collect_garbage()
+        return self.weights
 
     def _finish(self, run: RunRecord, weights: str | None) -> None:
         store = self.store

@@ -15,8 +15,9 @@ from lightning_unlearn._learners.random_state import FIT_START, recorded_random
 from lightning_unlearn._learners.redo import Cost, Retrained
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import deterministic_kernels, isolated
+from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.stored import copied
-from lightning_unlearn.integrations.huggingface.internals import batch_size_attributes
+from lightning_unlearn.integrations.huggingface.internals import batch_size_attributes, drop_wrapper
 from lightning_unlearn.integrations.huggingface.trainer.checks import CheckedSetUp
 from lightning_unlearn.integrations.huggingface.trainer.fit import (
     FOUND_BATCH_SIZE,
@@ -85,7 +86,8 @@ class TrainerRedo(CheckedSetUp, WholeRedo):
             put_states(trainer, states)
             return job.module
 
-        return Retrained(fit.model, fit.weights, adopt)
+        # Other processes' running statistics differ from the published ones.
+        return Retrained(fit.model, fit.weights, adopt if ranks_of(job.store).is_first else None)
 
     def _was_lowered(self, size: int | None) -> bool:
         return size not in (None, self.attached.trainer.args.train_batch_size)
@@ -114,6 +116,7 @@ def repeating(trainer: Trainer, folder: Path, batch_size: int | None) -> Iterato
     if batch_size:
         args["auto_find_batch_size"] = False
         own |= batch_size_attributes(batch_size)
+    drop_wrapper(trainer)
     with (
         isolated(),
         deterministic_kernels(trainer.args.device),

@@ -13,6 +13,7 @@ from lightning_unlearn._learners.todays_data import last_runs, recorded_rows
 from lightning_unlearn._lightning.settings import differences
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import restore_global_state
+from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.hashes import State, weights_hash
 from lightning_unlearn._weights.inheritance import REFERENCES, reference_role
 from lightning_unlearn._weights.stored import Start, check_architecture, read_file, state_of
@@ -29,6 +30,8 @@ from lightning_unlearn.integrations.huggingface.trainer.references import (
     states_in_place,
 )
 from lightning_unlearn.integrations.huggingface.trainer.settings import (
+    PROCESSES,
+    SETTINGS,
     as_recorded,
     check_settings,
     describe_environment,
@@ -54,6 +57,9 @@ class TrainerReplay(Replay):
 
     def check_setup(self, job: Job) -> None:
         trainer, record = self.attached.trainer, job.record
+        if (needed := record.recipe.get(SETTINGS, {}).get(PROCESSES, 1)) != trainer.args.world_size:
+            detail = f"The number of processes that trained {record.label!r} was {needed}."
+            raise Finding(f"{detail} Launch the replay with as many.", "inconclusive")
         with job.findings.collecting():
             check_architecture(job.module, Start.of(job.store, record).state, record.label)
             check_settings(trainer, record.recipe, job.findings)
@@ -87,17 +93,18 @@ class TrainerReplay(Replay):
         random = starting_random(job.store, record)
         states = _recorded_references(job) | {MODEL: Start.of(job.store, record).state}
         data = attached.rows_as_for(record), job.fit_data, job.erased, BatchLog()
+        ranks = ranks_of(job.store)
         attached.pristine.restore()
         with (
             scratch_folder() as folder,
             states_in_place(trainer, states),
-            repeating(trainer, folder, record.recipe.get(FOUND_BATCH_SIZE)),
+            repeating(trainer, ranks.gather(folder)[0], record.recipe.get(FOUND_BATCH_SIZE)),
             patched(trainer, **without_erased(*data, other_weights=True)),
         ):
             # The sampler takes its seed before training begins.
             restore_global_state(random["global"])
             attached.train_unrecorded(lambda: restore_global_state(random[FIT_START]))
-            return weights_hash(state_of(job.module))
+            return ranks.gather(weights_hash(state_of(job.module)))[0]
 
     def _mismatch(self, job: Job, detail: str) -> Finding:
         recorded = job.record.recipe["environment"]

@@ -29,6 +29,9 @@ class Saves:
         return {"save_model": self.save_model}
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if not self._trainer.is_world_process_zero():
+            self.unrecorded["save_model"](output_dir, *args, **kwargs)
+            return
         fit, model = self._attached.fit, model_of(self._trainer)
         folder = self._last_folder = Path(output_dir or str(self._trainer.args.output_dir))
         if fit:
@@ -44,5 +47,8 @@ class Saves:
         """An optimiser's moments are sums of the samples' gradients."""
         fit, file = self._attached.fit, self._last_folder / "optimizer.pt"
         # With save_only_model, the file would be an earlier fit's.
-        if fit and not self._trainer.args.save_only_model and file.is_file():
+        is_written = (
+            self._trainer.is_world_process_zero() and not self._trainer.args.save_only_model
+        )
+        if fit and is_written and file.is_file():
             fit.store.artifacts.add(file, fit.model)

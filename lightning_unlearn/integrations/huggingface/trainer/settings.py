@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 SETTINGS = "settings"
 """In a model's ``recipe``: all that shapes it beyond the ``arguments`` of the first release."""
+PROCESSES = "the number of processes"
 _DISPLAYS = {"ProgressCallback", "NotebookProgressCallback", "PrinterCallback"}
 _INCIDENTAL = ("dataloader_num_workers", "eval_on_start", "gradient_checkpointing", "torch_compile")
 _SHAPING = (
@@ -78,7 +79,8 @@ def describe_arguments(trainer: Trainer) -> dict[str, Any]:
 
 
 def describe_settings(trainer: Trainer) -> dict[str, Any]:
-    args, settings = trainer.args, {}
+    args = trainer.args
+    settings: dict[str, Any] = {PROCESSES: args.world_size}
     kind = next(kind for kind in type(args).__mro__ if not is_users(kind))
     published = {field.name for field in dataclasses.fields(kind)}
     for name in (field.name for field in dataclasses.fields(args) if field.name not in _SHAPING):
@@ -114,13 +116,17 @@ def describe_environment(trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def is_display(callback: object) -> bool:
+    return type(callback).__name__ in _DISPLAYS
+
+
 def as_recorded(current: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
     """What the record knows of. Another release or version of TRL has other keys."""
     return {name: current.get(name, value) for name, value in recorded.items()}
 
 
 def check_settings(trainer: Trainer, recipe: Mapping[str, Any], findings: Findings) -> None:
-    recorded = recipe["arguments"] | recipe.get(SETTINGS, {})
+    recorded = {PROCESSES: 1} | recipe["arguments"] | recipe.get(SETTINGS, {})
     current = as_recorded(describe_arguments(trainer) | describe_settings(trainer), recorded)
     refuse_changed("The Trainer", recorded, current, findings)
     environment = recipe["environment"]

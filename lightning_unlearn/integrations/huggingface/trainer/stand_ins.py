@@ -11,6 +11,10 @@ from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._runtime.internals import share_layers
 from lightning_unlearn.callbacks.base import LearnerCallback
 from lightning_unlearn.integrations.huggingface.models import model_of
+from lightning_unlearn.integrations.huggingface.trainer.processes import (
+    place_of,
+    require_supported_processes,
+)
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -29,8 +33,9 @@ class AsLightning(L.LightningModule):
 
 
 def lightning_trainer(trainer: Trainer, tracker: Tracker) -> L.Trainer:
+    require_supported_processes(trainer)
     args, device = trainer.args, next(model_of(trainer).parameters()).device
-    return L.Trainer(
+    stand_in = L.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         precision="bf16-mixed" if args.bf16 else "32-true",
@@ -40,3 +45,6 @@ def lightning_trainer(trainer: Trainer, tracker: Tracker) -> L.Trainer:
         enable_model_summary=False,
         enable_progress_bar=not args.disable_tqdm,
     )
+    # Accelerate has connected the processes, so Lightning only needs to know its place among them.
+    vars(stand_in.strategy).update(place_of(trainer))
+    return stand_in
