@@ -127,12 +127,17 @@ def _before_safetensors_saves() -> Iterator[None]:
         yield
 
 
+def _may_write(target: Any, mode: Any, flags: int) -> bool:
+    """``tempfile`` opens a folder for writing, to get a file without a name in it."""
+    return bool(flags & _WRITES) and not os.path.isdir(target)
+
+
 @cache
 def _listen() -> None:
     """An audit hook cannot be removed, so there is one, which is idle without a guard."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _CHANGED_PATHS and _guards and (event != "open" or arguments[2] & _WRITES):
+        if event in _CHANGED_PATHS and _guards and (event != "open" or _may_write(*arguments)):
             for target in arguments[: _CHANGED_PATHS[event]]:
                 _before_change(target)
 

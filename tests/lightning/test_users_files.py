@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import tempfile
 import threading
 from pathlib import Path
 
@@ -98,3 +99,13 @@ def test_what_another_thread_writes_stands():
         thread.start()
         thread.join()
     assert Path("orders").read_text() == "new"
+
+
+def test_a_temporary_file_does_not_put_its_whole_folder_under_guard(tmp_path):
+    neighbour = tmp_path / "another-programs"
+    neighbour.write_text("old")
+    with FileGuard(print).active(), tempfile.TemporaryFile(dir=tmp_path):
+        elsewhere = threading.Thread(target=neighbour.write_text, args=["new"])
+        elsewhere.start()
+        elsewhere.join()
+    assert neighbour.read_text() == "new"
