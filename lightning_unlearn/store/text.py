@@ -6,7 +6,7 @@ import re
 from lightning_unlearn.errors import UnlearnError
 
 _ENCODINGS = [
-    *("utf-8", "cp1252"),
+    *("ascii", "utf-8", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be"),
     *("utf-32", "utf-32-le", "utf-32-be"),
 ]
