@@ -56,6 +56,7 @@ nav:
       - approximate.md
   - Evidence:
       - evaluation.md
+      - compare.md
       - receipts.md
       - receipt-format.md
   - Operating:

@@ -70,7 +70,8 @@ class Comparison:
         trials = []
         for trial in self.trials:
             facts = vars(trial) | {"notes": list(trial.notes)}
-            found = facts.pop("evaluation")
+            del facts["evaluation"]
+            found = trial.evaluation
             metrics = dict(found.metrics) if found else {}
             trials.append(facts | {"verdict": found and found.verdict.outcome, "metrics": metrics})
         return vars(self) | {"trials": trials, "notes": list(self.notes)}
