@@ -1,4 +1,4 @@
-"""A client leaves a federation of ten: FedMemPrune beside retraining and the baselines.
+"""A client leaves a federation: every method at its defaults, beside retraining and cheap rivals.
 
     python -m benchmarks.federated --split iid --work federated-benchmark
     python -m benchmarks.federated --split dirichlet --work federated-benchmark
@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import lightning as L
@@ -21,34 +22,38 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.fashion_mnist import fashion_mnist
+from lightning_unlearn.evaluation.calibrated_attack import calibrated_auc
 from lightning_unlearn.federated import (
+    FedAU,
     Federation,
     FedFineTune,
     FedMemPrune,
+    FedOSD,
+    FedRecovery,
+    NoT,
     ProjectedAscent,
+    RapidRetrain,
     evaluate_federation,
-    local_fairness,
     split_dirichlet,
     split_iid,
 )
 
-CLIENTS, ROWS, BATCH, LOCAL_EPOCHS, ROUNDS = 10, 5000, 50, 4, 60
+CLIENTS, ROWS, BATCH, LOCAL_EPOCHS, ROUNDS, SHORT_ROUNDS = 5, 3000, 60, 3, 30, 6
 LEAVING = "0"
 METHODS: dict[str, Any] = {
-    "fine-tuning": FedFineTune(),
-    "ascent": ProjectedAscent(),
-    "ascent, no repair": ProjectedAscent(rounds=0),
-    "ascent, no limit": ProjectedAscent(max_loss=1e9),
-    "FedMemPrune": FedMemPrune(),
+    "Fine-tuning": FedFineTune(),
+    "Random reset": FedMemPrune(select="random"),
     **{
-        f"{ratio}, 10 rounds": FedMemPrune(ratio=ratio, rounds=10) for ratio in (0.3, 0.5, 0.7, 0.9)
+        kind.__name__: kind()
+        for kind in (FedMemPrune, ProjectedAscent, RapidRetrain, FedRecovery, FedAU, FedOSD, NoT)
     },
-    "random, 10 rounds": FedMemPrune(select="random", rounds=10),
 }
-COLUMNS = ("top 5%", "closed", "90-95%", "forget", "test", "MIA AUC", "held-out", "own data")
-
-Curve = list[tuple[float, float]]
-"""CPU seconds and test accuracy after each round, and at the end of the call."""
+COLUMNS = {
+    "Top group": "gme_top_accuracy",
+    "Erased": "forget_accuracy",
+    "Test": "test_accuracy",
+    "Unevenness": "local_fairness",
+}
 
 
 class Classifier(L.LightningModule):
@@ -74,37 +79,18 @@ class WholeBatches(TensorDataset):
         return self[torch.tensor(rows)]
 
 
-class Clock:
-    """Scores each round's model, with the time for that left out."""
-
-    def __init__(self, test: tuple[Tensor, Tensor]) -> None:
-        self._test = test
-        self.curve: Curve = []
-        self.restart()
-
-    def restart(self) -> None:
-        self._zero = time.process_time()
-
-    @torch.no_grad()
-    def __call__(self, _: object, model: nn.Module) -> None:
-        paused = time.process_time()
-        images, labels = self._test
-        accuracy = (model(images).argmax(1) == labels).double().mean().item()
-        self.curve.append((paused - self._zero, accuracy))
-        self._zero += time.process_time() - paused
-
-
 class Experiment:
     """Each client has a share of the training images, of which it trains on a fifth."""
 
-    def __init__(self, split: str, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, split: str, folder: Path, seed: int) -> None:
+        self.folder, self.seed = folder / f"{split}-{seed}", seed
+        self.folder.mkdir(parents=True, exist_ok=True)
         images, labels = fashion_mnist(train=True)[: 5 * ROWS]
         pool = TensorDataset(_centred(images), labels)
         shares = (
-            split_iid(pool, CLIENTS)
+            split_iid(pool, CLIENTS, seed=seed)
             if split == "iid"
-            else split_dirichlet(pool, CLIENTS, 0.5, labels=labels)
+            else split_dirichlet(pool, CLIENTS, 0.5, labels=labels, seed=seed)
         )
         self.own, self.held_out = {}, {}
         for number, share in enumerate(shares):
@@ -113,9 +99,11 @@ class Experiment:
             self.held_out[str(number)] = pool[[row for n, row in enumerate(rows) if n % 5]]
         images, labels = fashion_mnist(train=False).tensors
         self.test = _centred(images), labels
+        self.original, self.fit_seconds = self.stage("original", lambda: self._fit("store"))
+        self.references = [self.reference(seed + 100 * number) for number in (1, 2)]
 
-    def federation(self, store: str) -> Federation:
-        torch.manual_seed(0)
+    def federation(self, store: str, **options: Any) -> Federation:
+        torch.manual_seed(self.seed)
         loaders = {
             name: DataLoader(WholeBatches(*rows), BATCH, shuffle=True, collate_fn=list)
             for name, rows in self.own.items()
@@ -125,115 +113,103 @@ class Experiment:
             loaders,
             self.folder / store,
             local_epochs=LOCAL_EPOCHS,
+            seed=self.seed,
             trainer_options={"accelerator": "cpu"},
+            **options,
         )
 
-    def stage(self, name: str, work: Callable[[Clock], nn.Module]) -> tuple[nn.Module, Curve]:
-        weights, curve = (self.folder / f"{name}.{kind}" for kind in ("safetensors", "json"))
-        if not curve.exists():
-            clock = Clock(self.test)
-            model = work(clock)
-            clock(None, model)
+    def stage(self, name: str, work: Callable[[], nn.Module]) -> tuple[nn.Module, float]:
+        """A model, and the CPU time that it took."""
+        weights, seconds = (self.folder / f"{name}.{kind}" for kind in ("safetensors", "json"))
+        if not seconds.exists():
+            started = time.process_time()
+            model = work()
+            spent = time.process_time() - started
             save_file(model.state_dict(), weights)
-            curve.write_text(json.dumps(clock.curve))
+            seconds.write_text(json.dumps(spent))
         model = Classifier()
         model.load_state_dict(load_file(weights))
-        return model.eval(), json.loads(curve.read_text())
+        return model.eval(), json.loads(seconds.read_text())
 
-    def fit(self, clock: Clock) -> nn.Module:
-        federation = self.federation("store")
-        federation.fit(ROUNDS, on_round=clock)
+    def _fit(self, store: str, rounds: int = ROUNDS, without: str | None = None) -> nn.Module:
+        shutil.rmtree(self.folder / store, ignore_errors=True)
+        federation = self.federation(store, keep_updates=without is None)
+        federation.clients.pop(without, None)
+        federation.fit(rounds)
         return federation.model
 
-    def unlearned(self, method: Any) -> tuple[nn.Module, Curve]:
-        def request(clock: Clock) -> nn.Module:
-            shutil.rmtree(self.folder / "request", ignore_errors=True)
-            shutil.copytree(self.folder / "store", self.folder / "request")
-            federation = self.federation("request")
-            clock.restart()
-            return federation.unlearn(LEAVING, method, on_round=clock).model
+    def retrained(self, rounds: int) -> tuple[nn.Module, float]:
+        """The bits of an exact request, without the cost of keeping FedRecovery's sums."""
+        return self.stage(f"retrained {rounds}", lambda: self._fit("twin", rounds, LEAVING))
 
-        return self.stage(str(method), request)
+    def unlearned(self, method: Any) -> tuple[nn.Module, float]:
+        shutil.rmtree(self.folder / "request", ignore_errors=True)
+        shutil.copytree(self.folder / "store", self.folder / "request")
+        federation = self.federation("request")
+        return self.stage(str(method), lambda: federation.unlearn(LEAVING, method).model)
 
     def reference(self, seed: int) -> nn.Module:
-        def retrain(_: Clock) -> nn.Module:
-            return self.federation("store").retrained(LEAVING, seed=seed)
+        federation = self.federation("store")
+        return self.stage(f"reference {seed}", lambda: federation.retrained(LEAVING, seed=seed))[0]
 
-        return self.stage(f"reference {seed}", retrain)[0]
+    def scores(self, model: nn.Module) -> dict[str, float]:
+        """In per cent."""
+        remaining = {name: rows for name, rows in self.own.items() if name != LEAVING}
+        forget, unseen = self.own[LEAVING], self.held_out[LEAVING]
+        metrics = evaluate_federation(
+            model,
+            original=self.original,
+            retrained=self.references,
+            forget=forget,
+            clients=remaining,
+            local_tests={name: self.held_out[name] for name in remaining},
+            test=self.test,
+            unseen=unseen,
+            relearning=True,
+            resamples=100,
+        ).metrics
+        scores = {title: metrics[name] for title, name in COLUMNS.items()}
+        scores["Attack"] = calibrated_auc(model, self.references, forget, unseen)
+        scores["Relearnt"] = metrics["relearn_accuracy"]
+        return {title: 100 * score for title, score in scores.items()}
+
+    def rows(self, methods: dict[str, Any]) -> dict[str, dict[str, float]]:
+        models = {
+            "Untouched": (self.original, 0.0),
+            "Retraining": self.retrained(ROUNDS),
+            "Short retrain": self.retrained(SHORT_ROUNDS),
+            **{name: self.unlearned(method) for name, method in methods.items()},
+        }
+        full = models["Retraining"][1]
+        print(
+            f"Seed {self.seed}: {len(self.own[LEAVING][1])} images leave; {full:.1f} s to retrain."
+        )
+        return {
+            name: self.scores(model) | {"Time": 100 * seconds / full}
+            for name, (model, seconds) in models.items()
+        }
 
 
 def _centred(images: Tensor) -> Tensor:
     return (images - 0.3) / 0.35
 
 
-def time_to_beat(curve: Curve) -> float:
-    """Print how retraining went, and return when it first had its final accuracy."""
-    total, final = curve[-1]
-    print(f"Retraining: {total:.1f} s, {final:.2%}.")
-    firsts = [
-        next((n, seconds) for n, (seconds, accuracy) in enumerate(curve, 1) if accuracy >= goal)
-        for goal in (final, final - 0.005)
-    ]
-    for title, (number, seconds) in zip(("that", "half a point less"), firsts, strict=True):
-        print(f"It first has {title} in round {number}, after {seconds:.1f} s.")
-    return firsts[0][1]
-
-
-def report(experiment: Experiment, methods: dict[str, Any]) -> None:
-    original, _ = experiment.stage("original", experiment.fit)
-    exact, curve = experiment.unlearned("retrain")
-    models = {name: experiment.unlearned(method) for name, method in methods.items()}
-    references = [exact, experiment.reference(1), experiment.reference(2)]
-    remaining = {name: rows for name, rows in experiment.own.items() if name != LEAVING}
-    reached = time_to_beat(curve)
-    print(f"The client that leaves has {len(experiment.own[LEAVING][1])} images.")
-    print(f"{'':20}" + "".join(f"{title:>9}" for title in (*COLUMNS, "seconds", "of that")))
-
-    def own_data(model: nn.Module) -> float:
-        return local_fairness(model, original=original, clients=remaining).deviation
-
-    for name, (model, points) in {"untouched": (original, [(0.0, 0.0)]), **models}.items():
-        evaluation = evaluate_federation(
-            model,
-            original=original,
-            retrained=references,
-            forget=experiment.own[LEAVING],
-            clients=remaining,
-            local_tests={name: experiment.held_out[name] for name in remaining},
-            test=experiment.test,
-            unseen=experiment.held_out[LEAVING],
-            resamples=100,
-        )
-        top = [each["gme_top_accuracy"] for each in (evaluation.original, evaluation.retrained)]
-        if name == "untouched":
-            mean = sum(map(own_data, references)) / len(references)
-            print(_row("retrained, mean of 3", evaluation.retrained, top, mean))
-        seconds = points[-1][0]
-        row = _row(name, evaluation.metrics, top, own_data(model))
-        print(f"{row}{seconds:9.1f}{seconds / reached:9.2f}")
-
-
-def _row(name: str, metrics: dict[str, float], top: list[float], own_data: float) -> str:
-    figures = (
-        metrics["gme_top_accuracy"],
-        (top[0] - metrics["gme_top_accuracy"]) / (top[0] - top[1]),
-        *(metrics[f"{kind}_accuracy"] for kind in ("gme_90_95", "forget", "test")),
-        metrics["mia_auc"],
-        metrics["local_fairness"],
-        own_data,
-    )
-    return f"{name:20}" + "".join(f"{100 * figure:9.2f}" for figure in figures)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--split", choices=("iid", "dirichlet"), required=True)
     parser.add_argument("--work", type=Path, required=True, help="a folder for the stages")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[1, 2, 3], help="the defaults were chosen on 0"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    folder = arguments.work / arguments.split
-    folder.mkdir(parents=True, exist_ok=True)
-    report(Experiment(arguments.split, folder), METHODS)
+    runs = [Experiment(arguments.split, arguments.work, s).rows(METHODS) for s in arguments.seeds]
+    titles = list(runs[0]["Untouched"])
+    print(f"| | {' | '.join(titles)} | Test, by seed |\n|{'---|' * (len(titles) + 2)}")
+    for name in runs[0]:
+        cells = [f"{mean(run[name][title] for run in runs):.1f}" for title in titles]
+        tests = sorted(run[name]["Test"] for run in runs)
+        print(f"| {name} | {' | '.join(cells)} | {tests[0]:.1f} to {tests[-1]:.1f} |")
 
 
 if __name__ == "__main__":

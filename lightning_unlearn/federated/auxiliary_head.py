@@ -26,7 +26,8 @@ class FedAU(FederatedMethod):
 
     Attributes:
         rounds: Of fine-tuning with the remaining clients afterwards. The paper has none.
-        alpha: The copy's share of the new layer.
+        alpha: The copy's share of the new layer. The paper's 0.9 ruins a model whose features
+            were not trained along with the copy.
         lr: Of the copy's SGD, with momentum 0.9 and weight decay 5e-4.
         epochs: Passes over the client's features. Before every second one, the copy moves halfway
             back to the layer.
@@ -38,7 +39,7 @@ class FedAU(FederatedMethod):
     name = "fedau"
 
     rounds: int = 0
-    alpha: float = 0.9
+    alpha: float = 0.5
     lr: float = 0.01
     epochs: int = 10
 

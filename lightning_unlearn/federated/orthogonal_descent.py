@@ -38,9 +38,9 @@ class FedOSD(FederatedMethod):
 
     name = "fedosd"
 
-    rounds: int = 5
-    unlearning_rounds: int = 5
-    lr: float = 0.02
+    rounds: int = 3
+    unlearning_rounds: int = 3
+    lr: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,6 +23,7 @@ from lightning_unlearn._weights.stored import (
 )
 from lightning_unlearn.audit import Verification, verify
 from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.evaluation.batches import Samples
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.method import FederatedMethod
@@ -31,6 +32,7 @@ from lightning_unlearn.federated.request import erase, retrained_state
 from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Order, Round, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
+from lightning_unlearn.federated.utility import UtilityGuard
 from lightning_unlearn.integrations.flower.messages import to_arrays, to_state
 from lightning_unlearn.integrations.flower.remote import GridClients
 from lightning_unlearn.integrations.flower.roster import NAMELESS
@@ -171,6 +173,8 @@ class UnlearningFedAvg(FedAvg):
         purge_remote: bool = False,
         waive: Collection[str] = (),
         on_round: Callable[[Round, ArrayRecord], object] | None = None,
+        held_out: Samples | None = None,
+        max_utility_drop: float | None = 0.05,
     ) -> UnlearnResult:
         """Remove clients, as ``Federation.unlearn`` does. Each round has its recorded config.
 
@@ -187,6 +191,8 @@ class UnlearningFedAvg(FedAvg):
             purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule, such as ``"rows"`` for clients that are offline.
             on_round: Called with each ``Round`` and its weights.
+            held_out: As for ``Federation.unlearn``. The server scores it with ``model``.
+            max_utility_drop: As for ``Federation.unlearn``.
 
         Returns:
             What was done, at what cost, and the receipt's path. Unless it is a dry run, its
@@ -218,6 +224,7 @@ class UnlearningFedAvg(FedAvg):
             new_module=None if model is None else partial(copy_of, model),
             given=None if model is None else to_state(to_arrays(model.state_dict())),
             check=check,
+            guard=UtilityGuard(held_out, max_utility_drop),
             on_round=on_round and (lambda each, state: on_round(each, to_arrays(state))),
         )
         erasure = Erasure(
@@ -263,7 +270,8 @@ class UnlearningFedAvg(FedAvg):
         given = None if initial_arrays is None else to_state(initial_arrays)
         doubt = "the server does not see the clients' data, settings or machines"
         replay = ReceiptReplay(self.name, lambda *_: clients, given, lambda _: doubt)
-        return verify(receipt, trainer=replay, **{"store": self._path} | options)
+        options.setdefault("store", self._path)
+        return verify(receipt, trainer=replay, **options)
 
     def arrays(self) -> ArrayRecord:
         """Read the store's model.
