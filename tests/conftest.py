@@ -9,8 +9,10 @@ import pytest
 from hypothesis import settings
 
 from tests.integrations.yolo.offline import keep_ultralytics_offline
+from tests.store.buckets import keep_aws_offline, place, remote, s3_server  # noqa: F401
 
 keep_ultralytics_offline()
+keep_aws_offline()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

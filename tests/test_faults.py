@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_unlearn import LineageCallback, Store, UnlearnError, load, weights_hash
 from lightning_unlearn.sisa import contents as loading
+from lightning_unlearn.store.remote import leases
 from tests.models import Net, Rows, loader, seeded, trainer
 from tests.requests.kills import assert_survives_kills, exit_code, started
 from tests.sisa.fresh import fresh_hash, ids_in, sharded
@@ -47,6 +49,27 @@ def test_a_request_killed_at_any_step_is_finished_by_the_same_call(method):
     SET_UPS[method](ModelCheckpoint("saved")).fit(seeded(), loader(Rows(augment=True)))
     fitted = contents("store/objects", "saved")
     assert assert_survives_kills(lambda: request(SET_UPS[method], purge=True), outcome) >= 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_request_killed_in_a_bucket_ends_with_the_bits_of_a_folder(remote, stride):
+    def make(*callbacks):
+        return sharded(*callbacks, store=remote.url)
+
+    def outcome(result):
+        assert result.weights_after == weights_hash(result.model) == in_a_folder.weights_after
+        versions = (data for kept in remote.contents("objects/").values() for data in kept)
+        assert {hashlib.sha256(data).hexdigest() for data in versions} == contents("store/objects")
+        assert not contents("saved") & tainted
+
+    remote.patch.setattr(leases, "SECONDS", 0.5)
+    sharded(ModelCheckpoint("saved")).fit(seeded(), loader(Rows(augment=True)))
+    gone = ids_in(Store("store").copy_to(remote.url), 1, 1)[:1]
+    in_a_folder = request(ids=gone)
+    tainted = {hashlib.sha256(path.read_bytes()).hexdigest() for path in in_a_folder.leftovers}
+    call = partial(request, make, gone, purge=True)
+    assert tainted and assert_survives_kills(call, outcome, stride=stride, remote=remote) >= 2
 
 
 def test_two_requests_at_once_both_take_effect():

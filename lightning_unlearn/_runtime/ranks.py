@@ -16,7 +16,7 @@ from lightning_unlearn._runtime.patches import do_nothing, patched
 from lightning_unlearn._runtime.per_object import Remembered
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Model, RunRecord, Store
-from lightning_unlearn.store.journal import LEDGER_NAME
+from lightning_unlearn.store.store import has_store
 
 T = TypeVar("T")
 
@@ -156,7 +156,7 @@ def open_on_every_rank(trainer: Trainer, path: Path, *, create: bool) -> Store:
     identity = ranks.lead(lambda: Store(path, create=create).records.identity)
 
     def open_the_same() -> Store:
-        if (path / LEDGER_NAME).is_file() and (store := Store(path)).records.identity == identity:
+        if has_store(path) and (store := Store(path)).records.identity == identity:
             return store
         raise UnlearnError(
             f"Rank {ranks.rank} does not find the first rank's store at {path}. Give every rank "

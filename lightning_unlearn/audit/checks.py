@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.requests.isolation import Isolation, explain
+from lightning_unlearn.store.remote.bucket import BucketError
 
 Level = Literal["receipt", "store", "replay"]
 Status = Literal["passed", "failed", "not run", "inconclusive"]
@@ -55,6 +56,8 @@ def run_check(name: str, level: Level, check: Callable[[], str]) -> Check:
         return Check(name, level, "passed", check())
     except Finding as finding:
         return Check(name, level, finding.status, str(finding))
+    except BucketError as error:
+        return Check(name, level, "inconclusive", str(error))
     except UnlearnError as error:
         return Check(name, level, "failed", str(error))
     except MALFORMED as error:

@@ -6,7 +6,6 @@ import numpy as np
 
 from lightning_unlearn.audit.checks import Finding
 from lightning_unlearn.audit.evidence import LIGHTNING_KINDS, Evidence, name_of, runs_behind, sha256
-from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import RunRecord, Store
 from lightning_unlearn.store.ledger import Entry
 from lightning_unlearn.store.numbers import (
@@ -57,10 +56,9 @@ def _require_planned_batches(store: Store, run: RunRecord, batches: list[Numbers
     assert run.plan is not None
     if sha256(pack_batches(batches)) == run.plan:
         return
-    try:
-        planned = unpack_batches(store.journal.ledger.get(run.plan))
-    except UnlearnError:
-        raise Finding(f"The batches of {name_of(run)} are not those of its plan.") from None
+    if not store.journal.ledger.has(run.plan):
+        raise Finding(f"The batches of {name_of(run)} are not those of its plan.")
+    planned = unpack_batches(store.journal.ledger.get(run.plan))
     # Early stopping cuts a plan short, and weight averaging repeats its last epoch.
     extra = len(batches) - len(planned)
     expected = [*planned, *planned[-extra:]] if extra > 0 else planned

@@ -80,7 +80,7 @@ class Evidence:
         return bool(len(without(self.then.erasures.of(self.request).barred, now.barred)))
 
     def require_key(self, purpose: str) -> None:
-        if not (self.now.path / KEY_NAME).is_file():
+        if not self.now.journal.has_key:
             raise Finding(f"It needs the store's {KEY_NAME} {purpose}.", "inconclusive")
 
 
@@ -88,11 +88,12 @@ def open_evidence(receipt: dict[str, Any], folder: Path) -> Evidence:
     """Check the journal's chain, and that it still leads through every head that was signed."""
     _require_plain_ledger(folder / LEDGER_NAME)
     now, then = Store(folder), Store(folder)
+    now.journal.home.distrust_cache()
     entries = now.journal.ledger.entries()[: now.records.sequence]
     if now.records.identity["id"] != receipt["store"]:
         raise Finding(
-            f"The store at {folder} has the id {now.records.identity['id']}, and the receipt is "
-            f"from the store {receipt['store']}."
+            f"The store at {now.location} has the id {now.records.identity['id']}, and the "
+            f"receipt is from the store {receipt['store']}."
         )
     _require_head(entries, receipt, "the receipt")
     for path in sorted((folder / "receipts").glob("*.json")):

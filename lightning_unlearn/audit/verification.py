@@ -33,6 +33,8 @@ from lightning_unlearn.store import Store, certificates
 from lightning_unlearn.store.ids import distinct_ids
 from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.store.keys import PublicKeySource, read_public_key, signer_of
+from lightning_unlearn.store.locations import receipt_file
+from lightning_unlearn.store.remote.urls import url_of
 from lightning_unlearn.store.signatures import changed_fields, is_signed
 from lightning_unlearn.store.store import store_path
 
@@ -249,7 +251,7 @@ def _receipt_path(receipt: Any) -> Path:
             f"verify needs the path of a receipt, not {type(receipt).__name__}. Pass "
             "result.receipt; a dry run has none."
         )
-    return Path(receipt).expanduser()
+    return receipt_file(receipt)
 
 
 def _find_store(receipt: Path, given: Any) -> Path | None:
@@ -262,8 +264,8 @@ def _find_store(receipt: Path, given: Any) -> Path | None:
         return folder if found and receipt.absolute().parent.name == "receipts" else None
     if not found:
         raise UnlearnError(
-            f"There is no store at {folder}: it holds no {LEDGER_NAME}. Give the folder that the "
-            "receipt came from, or leave the store out to check the signature alone."
+            f"There is no store at {url_of(folder) or folder}: it holds no {LEDGER_NAME}. Give "
+            "the one that the receipt came from, or leave it out to check the signature alone."
         )
     return folder
 
@@ -310,8 +312,8 @@ def _check_store(
             raise Finding("It needs the store.", "not run")
         evidence = open_evidence(fields, folder)
         return (
-            f"The {len(evidence.entries):,} entries in {folder} form one chain, and entry "
-            f"{evidence.head} is the receipt's head."
+            f"The {len(evidence.entries):,} entries in {evidence.now.location} form one chain, "
+            f"and entry {evidence.head} is the receipt's head."
         )
 
     checks = [run_check("journal", "store", check_journal)]

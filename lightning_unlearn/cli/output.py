@@ -26,7 +26,12 @@ JsonOption = Annotated[
 ]
 StoreOption = Annotated[
     Path,
-    typer.Option("--store", metavar="DIR", envvar="LIGHTNING_UNLEARN_STORE", help="The store."),
+    typer.Option(
+        "--store",
+        metavar="DIR",
+        envvar="LIGHTNING_UNLEARN_STORE",
+        help="The store: a folder, or s3://bucket/prefix.",
+    ),
 ]
 DEFAULT_STORE = Path("unlearn")
 

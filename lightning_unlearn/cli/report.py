@@ -96,7 +96,7 @@ def _latest_receipt(folder: Path, number: int | None) -> Path | None:
         return None
     if not served or number not in (None, *served):
         raise UnlearnError(
-            f"The store at {store.path} has no receipt"
+            f"The store at {store.location} has no receipt"
             f"{'' if number is None else f' for request {number}'}. Requests that have one: "
             f"{some(list(served)) or 'none'}. See 'status', or 'report --all'."
         )

@@ -60,9 +60,9 @@ def status(
         write_sheet(sheet, listed)
     if as_json:
         cost = list(map(_describe_load, backlog.loads))
-        print_json({"store": opened.path, "models": models, "requests": requests, "cost": cost})
+        print_json({"store": opened.location, "models": models, "requests": requests, "cost": cost})
     else:
-        print_text(f"Store {opened.path}\n")
+        print_text(f"Store {opened.location}\n")
         _print_models(models)
         print_text()
         _print_requests(requests)

@@ -19,6 +19,7 @@ from lightning_unlearn.store.files import (
     remove_half_written,
     write_atomically,
 )
+from lightning_unlearn.store.shared_folders import MPU_SECRETS
 
 _PUBLISHED, _APPLIED = "mpu.published", "mpu.applied"
 _VERSION = 1
@@ -43,7 +44,8 @@ class CopyRounds:
     """The rounds of one name. Only the latest can be open."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name, self._secrets = store, name, store.path / "mpu"
+        self._store, self._name = store, name
+        self._secrets = store.journal.home.shared(MPU_SECRETS)
 
     def all(self) -> list[CopyRound]:
         rounds: dict[str, CopyRound] = {}
@@ -53,8 +55,8 @@ class CopyRounds:
                 continue
             if fields.pop("version") != _VERSION:
                 raise UnlearnError(
-                    f"The store at {self._store.path} has MPU rounds in a later format. Upgrade "
-                    "lightning-unlearn."
+                    f"The store at {self._store.location} has MPU rounds in a later format. "
+                    "Upgrade lightning-unlearn."
                 )
             location = fields.pop("location")
             if entry.kind == _PUBLISHED:
@@ -73,7 +75,9 @@ class CopyRounds:
         model: int,
         settings: dict[str, Any],
     ) -> None:
+        self._secrets.fetch()
         write_atomically(self._secret_path(parts[0].round), secret.key, mode=0o600)
+        self._secrets.publish()
         facts = {"request": request, "model": model, "settings": settings}
         digests = [part.digest for part in parts]
         self._append(_PUBLISHED, parts, copies=digests, secret_check=_check(secret), **facts)
@@ -89,7 +93,8 @@ class CopyRounds:
         if round is None:
             raise UnlearnError(
                 f"{start} they are from another round, {first.round}, which the store at "
-                f"{self._store.path} never published for {self._name!r}. Check store= and name=."
+                f"{self._store.location} never published for {self._name!r}. Check store= and "
+                "name=."
             )
         request = self._store.records.requests[round.request]
         if round.updates is not None:
@@ -110,6 +115,7 @@ class CopyRounds:
         raise UnlearnError(f"{start} {cause}. Have the client work on newly published copies.")
 
     def secret(self, round: CopyRound) -> Secret:
+        self._secrets.fetch()
         path = self._secret_path(round.id)
         secret = Secret(path.read_bytes() if path.is_file() else b"")
         if _check(secret) != round.secret_check:
@@ -126,11 +132,13 @@ class CopyRounds:
             for entry in self._store.records.others
             if entry.kind in (_PUBLISHED, _APPLIED)
         }
-        remove_half_written(self._secrets, _SECRET_FILES)
-        for path in self._secrets.glob(_SECRET_FILES):
+        self._secrets.fetch()
+        remove_half_written(self._secrets.path, _SECRET_FILES)
+        for path in self._secrets.path.glob(_SECRET_FILES):
             if path.stem not in open_rounds.values():
                 with explain_write_errors(path):
                     path.unlink()
+        self._secrets.publish()
 
     def leftovers(self) -> list[Leftover]:
         """Copies are working models that know the data, and updates are made from it."""
@@ -154,7 +162,7 @@ class CopyRounds:
             journal.append(kind, **identity, location=location, **facts)
 
     def _secret_path(self, round: str) -> Path:
-        return self._secrets / f"{round}.key"
+        return self._secrets.path / f"{round}.key"
 
 
 def _check(secret: Secret) -> str:

@@ -28,9 +28,8 @@ from lightning_unlearn.requests import (
     serve,
 )
 from lightning_unlearn.store import Erased, Store
-from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.store.record_writer import check_name
-from lightning_unlearn.store.store import store_path
+from lightning_unlearn.store.store import has_store, store_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -94,7 +93,7 @@ class MPUServer:
         )
         self._base = None if base is None else language_model_in(base, "base")
         self._path, self._tokenizer = store_path(store), tokenizer
-        if (self._path / LEDGER_NAME).is_file():
+        if has_store(self._path):
             opened = Store(self._path)
             with opened.serving():
                 catch_up(opened, name, self.model)

@@ -21,11 +21,9 @@ from lightning_unlearn.requests import open_request
 from lightning_unlearn.requests.shared_work import READMITTED
 from lightning_unlearn.store import Model, Request, Store
 from lightning_unlearn.store.backlog import Backlog
-from lightning_unlearn.store.files import locked
 from lightning_unlearn.store.records import RequestRecord
 
 Function = Callable[[Run], Setup]
-_LOCK_NAME = "queue.lock"
 
 
 def serve_queue(
@@ -72,7 +70,7 @@ def serve_queue(
         raise UnlearnError("No recipe was given. Name one for each model, as module:function.")
     named = [recipe for recipe in found if isinstance(recipe, Recipe)]
     bare = [Recipe(recipe, opened).function for recipe in found if not isinstance(recipe, Recipe)]
-    with nullcontext() if dry_run else locked(opened.path / _LOCK_NAME):
+    with nullcontext() if dry_run else opened.serving("queue"):
         batch = _Batch(opened, dry_run, retire_earlier, max_missing, progress)
         if batch.numbers:
             batch.serve_models(named, list(dict.fromkeys(bare)))
@@ -142,7 +140,7 @@ class _Batch:
             self._progress(f"Writing {counted(len(ready), 'receipt')}.")
             with open_request(store, requests=ready) as cycle:
                 closed = cycle.finish(purge=purge, purge_remote=purge_remote)
-            self._result.receipts = closed.receipts
+            self._result.receipts, self._result.notes = closed.receipts, closed.notes
             self._result.leftovers, self._result.purged = closed.leftovers, closed.purged
 
     def conclude(self) -> QueueResult:

@@ -99,6 +99,7 @@ class QueueResult:
         waiting: For each request that still waits, or would after a real run, why.
         leftovers: The user's files that still hold erased data's influence.
         purged: Those that were deleted.
+        notes: Where else the deleted files and their copies may be.
     """
 
     dry_run: bool
@@ -108,6 +109,7 @@ class QueueResult:
     waiting: dict[int, str] = field(default_factory=dict)
     leftovers: list[Path | str] = field(default_factory=list)
     purged: list[Path | str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def failures(self) -> list[ModelOutcome]:
@@ -123,7 +125,8 @@ class QueueResult:
         """Convert it for JSON.
 
         Returns:
-            ``ok``, ``dry_run``, ``models``, ``requests``, ``leftovers`` and ``purged``.
+            ``ok``, ``dry_run``, ``models``, ``requests``, ``leftovers``, ``purged`` and
+            ``notes``.
         """
         requests = [
             request.to_dict()
@@ -140,6 +143,7 @@ class QueueResult:
             "requests": requests,
             "leftovers": self.leftovers,
             "purged": self.purged,
+            "notes": self.notes,
         }
 
     def __repr__(self) -> str:
@@ -170,4 +174,4 @@ class QueueResult:
         if self.leftovers:
             paths = some([str(path) for path in self.leftovers])
             lines.append(f"  These files still hold erased data's influence: {paths}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])

@@ -25,8 +25,7 @@ from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.sisa.fit_marks import AVOIDING_RETRAINS
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.ids import distinct_ids
-from lightning_unlearn.store.journal import LEDGER_NAME
-from lightning_unlearn.store.store import store_path
+from lightning_unlearn.store.store import has_store, store_path
 
 _OWN_ARGUMENTS = ("trainer", "model", "train_dataloaders", "val_dataloaders", "datamodule")
 
@@ -79,8 +78,8 @@ class Recipe:
             UnlearnError: If the recipe raises, is unseeded, forgets ``run.keeps``, has no ids or
                 names another store. The store is then unchanged.
         """
-        has_store = (self.store / LEDGER_NAME).is_file()
-        chain = self._chain() if warm_start and has_store and self._is_fitted() else []
+        is_warm = warm_start and has_store(self.store) and self._is_fitted()
+        chain = self._chain() if is_warm else []
         builder = replace(self._builder, parent=self.name if chain else None)
         with isolated():
             setup = builder.build_twice(RowChoice(self.store, segment=len(chain)))

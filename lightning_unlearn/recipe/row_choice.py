@@ -10,10 +10,10 @@ from lightning_unlearn._learners.recipe_inputs import recorded_input_order
 from lightning_unlearn.sisa.plan import hashes_of
 from lightning_unlearn.store import Erased, Model, Store
 from lightning_unlearn.store.columns import Ids, Subjects
-from lightning_unlearn.store.journal import LEDGER_NAME
 from lightning_unlearn.store.numbers import Numbers, contains, union
 from lightning_unlearn.store.records import INPUTS, Use
 from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.store import has_store
 from lightning_unlearn.store.token_search import among
 
 
@@ -38,7 +38,7 @@ class RowChoice:
     segment: int = 0
 
     def keeps(self, ids: Ids, subjects: Subjects) -> Mask:
-        if not (self.store / LEDGER_NAME).is_file():
+        if not has_store(self.store):
             return np.ones(len(ids), bool)
         store = Store(self.store)
         is_asked = _barred(store, self._asked(store), ids, subjects)

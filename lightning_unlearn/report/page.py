@@ -12,6 +12,7 @@ from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.requests.isolation import explain, stated_isolation
 from lightning_unlearn.requests.receipts import read_receipt
 from lightning_unlearn.store import Request, Store
+from lightning_unlearn.store.locations import receipt_file
 from lightning_unlearn.store.pages import render, write_page
 from lightning_unlearn.store.signatures import is_signed
 
@@ -85,7 +86,7 @@ def _facts(result: Any, store: Any) -> dict[str, Any]:
             f"result= is a {type(result).__name__} without a receipt. Pass what unlearn "
             "returned, or the path of a receipt; a dry run has none."
         )
-    path = Path(path).expanduser().resolve()
+    path = receipt_file(path).resolve()
     receipt = read_receipt(path)
     facts: dict[str, Any] = {"receipt_path": path, "receipt": None, "request": None}
     if not is_signed(receipt):
@@ -93,7 +94,7 @@ def _facts(result: Any, store: Any) -> dict[str, Any]:
     try:
         opened = Store(path.parent.parent if store is None else store)
         if opened.records.identity["id"] != receipt["store"]:
-            raise UnlearnError(f"The store at {opened.path} is not the receipt's.")
+            raise UnlearnError(f"The store at {opened.location} is not the receipt's.")
         facts["request"] = describe_request(opened, opened.records.requests[receipt["request"]])
     except (UnlearnError, LookupError):
         facts["store_unread"] = True

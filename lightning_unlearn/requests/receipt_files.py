@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from lightning_unlearn.requests.receipts import JournalledFields, environment
 from lightning_unlearn.store import Leftover, Store
 from lightning_unlearn.store.erasures import Claims
-from lightning_unlearn.store.files import write_atomically
 from lightning_unlearn.store.ids import hex_tokens
 from lightning_unlearn.store.ledger import now
 from lightning_unlearn.store.signatures import Sealer
 
 _GROUP = 250
-_WRITERS = 8
 
 
 def close_requests(
@@ -52,9 +49,7 @@ def close_requests(
             }
             receipts[request.id] = sealer.seal(journalled.of(request) | shared | files)
             paths[request.id] = store.receipt_path(request.id, len(request.receipts) + 1)
-        # Most of the time goes in waiting for the disk, once for each file.
-        with ThreadPoolExecutor(_WRITERS) as pool:
-            list(pool.map(write_atomically, (paths[n] for n in receipts), receipts.values()))
+        journal.home.write_receipts({paths[number]: data for number, data in receipts.items()})
         return {number: hashlib.sha256(data).hexdigest() for number, data in receipts.items()}
 
     for start in range(0, len(numbers), _GROUP):

@@ -12,6 +12,7 @@ from lightning_unlearn.requests.isolation import isolation_of
 from lightning_unlearn.store import Model, RunRecord, Store
 from lightning_unlearn.store.erasures import Claims
 from lightning_unlearn.store.ids import hex_tokens
+from lightning_unlearn.store.locations import receipt_file
 from lightning_unlearn.store.records import RequestRecord
 from lightning_unlearn.store.signatures import parse
 from lightning_unlearn.store.text import decode
@@ -23,7 +24,7 @@ _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "numpy", "transformers"
 
 
 def objects_on_disk(store: Store) -> set[str]:
-    return {path.stem for path in store.journal.objects.folder.glob("*.safetensors")}
+    return store.journal.objects.digests()
 
 
 def journalled_fields(store: Store, request: RequestRecord) -> dict[str, Any]:
@@ -120,7 +121,7 @@ def read_receipt(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a receipt without checking it. Use ``verify`` before you rely on it.
 
     Args:
-        path: The receipt's JSON file.
+        path: The receipt's JSON file, or its URL in a remote store.
 
     Returns:
         The receipt's fields.
@@ -128,8 +129,9 @@ def read_receipt(path: str | os.PathLike[str]) -> dict[str, Any]:
     Raises:
         UnlearnError: If the file cannot be read, or is not a receipt.
     """
+    file_path = receipt_file(path)
     try:
-        with open(path, "rb") as file:
+        with open(file_path, "rb") as file:
             if os.fstat(file.fileno()).st_size > _LARGEST:
                 raise ValueError("it is larger than 1 GiB")
             text, _ = decode(file.read(_LARGEST))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -59,7 +60,9 @@ class Artifacts:
         self.add_location(describe_file(path), model.id, run.id if run else None)
 
     def add_location(self, location: Location, model: int, run: int | None = None) -> None:
-        if "path" in location and Path(location["path"]).drive == self._journal.folder.drive:
+        if "path" in location and self._journal.url:
+            location = location | {"host": socket.gethostname()}
+        elif "path" in location and Path(location["path"]).drive == self._journal.folder.drive:
             # Lets a project be moved as a whole.
             relative = os.path.relpath(location["path"], self._journal.folder)
             location = location | {"relative": relative}
@@ -100,6 +103,7 @@ class Artifacts:
         records = self.located()
         files = [self._locate(*record) for record in records if "path" in record[1]]
         found: list[Leftover] = list(remote_copies(records, due))
+        found += _on_other_machines(records, due)
         folders = _Folders()
         found += _rewritten(files, due, folders)
         found += self._copies(files, due, tainted, folders)
@@ -151,7 +155,7 @@ class Artifacts:
 
     def _locate(self, artifact: Artifact, location: Location) -> _File:
         path = written = Path(location["path"])
-        if "relative" in location:
+        if "relative" in location and not self._journal.url:
             moved = Path(os.path.normpath(self._journal.folder / location["relative"]))
             path = moved if os.path.isdir(moved.parent) else written
         is_stray = _ONCE_RECORDED.fullmatch(path.name) and not (
@@ -179,6 +183,17 @@ class Artifacts:
                     yield Leftover(path, None)
             for path in folders.matches(file.path.parent, file):
                 yield Leftover(path, digest, file.artifact.id)
+
+
+def _on_other_machines(
+    records: list[tuple[Artifact, Location]], due: set[int]
+) -> Iterator[Leftover]:
+    """That this machine lacks a file which another one wrote does not show that it is gone."""
+    here = socket.gethostname()
+    last = {(at["host"], at["path"]): artifact for artifact, at in records if "host" in at}
+    for (host, path), artifact in last.items():
+        if host != here and artifact.id in due and not (artifact.purged or os.path.exists(path)):
+            yield Leftover(f"{host}:{path}", None, artifact.id)
 
 
 def _rewritten(files: list[_File], due: set[int], folders: "_Folders") -> Iterator[Leftover]:

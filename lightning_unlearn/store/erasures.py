@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,10 @@ class Erased:
 
     def tainting(self, run: int) -> Numbers:
         return self.samples[self.until >= run]
+
+    def without(self, samples: Numbers) -> "Erased":
+        kept = ~contains(samples, self.samples)
+        return replace(self, samples=self.samples[kept], until=self.until[kept])
 
     def same_as(self, other: "Erased") -> bool:
         return all(np.array_equal(mine, vars(other)[name]) for name, mine in vars(self).items())

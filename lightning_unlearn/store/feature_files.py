@@ -10,6 +10,7 @@ import safetensors.numpy
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.numbers import Numbers, contains
 from lightning_unlearn.store.records import Model
+from lightning_unlearn.store.remote.bucket import BucketError
 from lightning_unlearn.store.roles import FEATURES
 from lightning_unlearn.store.store import Store
 
@@ -39,8 +40,8 @@ def delete_features(store: Store, model: Model, samples: Numbers, *, strict: boo
     for role in [role for role in feature_roles(model) if chunk_of(role) in chunks]:
         try:
             columns = safetensors.numpy.load(store.journal.objects.get(model.files[role]))
-        except UnlearnError:
-            if strict:
+        except UnlearnError as error:
+            if strict or isinstance(error, BucketError):
                 raise
             store.recording.set_files(model, {role: None})
             continue

@@ -196,6 +196,10 @@ class Objects:
             )
         return data
 
+    def digests(self) -> set[str]:
+        """Of all whose bytes are there, whether or not a model names them."""
+        return {path.stem for path in self.folder.glob("*.safetensors")}
+
     def keep_only(self, digests: Collection[str]) -> None:
         """Delete every other object, and what a crash left half written."""
         if self.folder.is_dir() and not self.folder.is_symlink():

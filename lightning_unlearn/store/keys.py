@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.files import locked, write_atomically
+from lightning_unlearn.store.remote.urls import url_of
 from lightning_unlearn.store.text import decode
 
 KEY_VARIABLE = "LIGHTNING_UNLEARN_SIGNING_KEY"
@@ -29,6 +30,12 @@ def signing_key(store_folder: Path) -> Ed25519PrivateKey:
         if "-----BEGIN" in supplied:
             raise UnlearnError(f"{KEY_VARIABLE} holds a key. Set it to the path of the key's file.")
         return _read_private_key(Path(supplied).expanduser(), f"Check {KEY_VARIABLE}.")
+    if url := url_of(store_folder):
+        raise UnlearnError(
+            f"The store at {url} has no signing key, because that is never put in a bucket. Set "
+            f"{KEY_VARIABLE} to the path of yours, or make one with: openssl genpkey -algorithm "
+            "ed25519 -out signing-key.pem"
+        )
     path = store_folder / PRIVATE_KEY_FILE
     if not path.exists():
         _create_key_pair(store_folder)

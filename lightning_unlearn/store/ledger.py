@@ -5,18 +5,25 @@ import json
 import sqlite3
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError
 
+if TYPE_CHECKING:
+    from lightning_unlearn.store.remote.blobs import Blob
+
+LEDGER_NAME = "ledger.sqlite"
 FORMAT = 2
 """Format 2 adds kinds of entries and fields, which a reader of format 1 would misread."""
 LOCK_WAIT_SECONDS = 10.0
 NO_HASH = "0" * 64
+
+Row = tuple[int, str, str, str, str]
+"""An entry's sequence, time, kind, payload and hash."""
 
 _SCHEMA = (
     "CREATE TABLE journal (sequence INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,"
@@ -45,11 +52,25 @@ def chain(previous: str, sequence: int, time: str, kind: str, payload: str) -> s
     return hashlib.sha256(f"{previous}\n{sequence}\n{time}\n{kind}\n{payload}".encode()).hexdigest()
 
 
+def damaged(location: str, cause: str) -> UnlearnError:
+    return UnlearnError(
+        f"The store at {location} is damaged: {cause}. Restore it from a backup. Do not start an "
+        "empty store in its place: it would forget what was erased."
+    )
+
+
+def newer_format(location: str, found: int) -> UnlearnError:
+    return UnlearnError(
+        f"The store at {location} has format {found}, from a newer version of lightning-unlearn; "
+        f"this one reads format {FORMAT}. Upgrade lightning-unlearn."
+    )
+
+
 class Ledger:
     """Reads and appends. Every read checks the hashes of what it returns."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, location: str | None = None) -> None:
+        self.path, self.location = path, location or str(path.parent)
         self._refusal: str | None = None
         with self._explained():
             self._database = sqlite3.connect(
@@ -60,6 +81,18 @@ class Ledger:
             self._database.execute("PRAGMA secure_delete = ON")
             self._database.execute("PRAGMA trusted_schema = OFF")
 
+    @classmethod
+    @contextmanager
+    def new(cls, draft: Path) -> Iterator["Ledger"]:
+        """In an empty file, which the caller makes durable or throws away."""
+        ledger = cls(draft)
+        with closing(ledger._database):
+            ledger._query("PRAGMA journal_mode = MEMORY")
+            ledger._query("PRAGMA synchronous = OFF")
+            with ledger.transaction(write=True):
+                ledger.create()
+                yield ledger
+
     def create(self) -> None:
         for statement in _SCHEMA:
             self._query(statement)
@@ -69,16 +102,13 @@ class Ledger:
         self._query("PRAGMA query_only = ON")
         self._refusal = refusal
 
-    def serialize(self) -> bytes:
-        return self._database.serialize()
+    def catch_up(self) -> None:
+        """Take in what other machines have written. A file shows that by itself."""
 
     def check_format(self) -> int:
         [(found,)] = self._query("PRAGMA user_version")
         if found > FORMAT:
-            raise UnlearnError(
-                f"The store at {self.path.parent} has format {found}, from a newer version of "
-                f"lightning-unlearn; this one reads format {FORMAT}. Upgrade lightning-unlearn."
-            )
+            raise newer_format(self.location, found)
         if found < 1:
             raise self.damaged("its ledger is empty or is another program's database")
         return int(found)
@@ -106,11 +136,14 @@ class Ledger:
             raise self.damaged("the journal's head is missing")
         return rows[0]
 
+    def rows(self, after: int = 0) -> list[Row]:
+        """The entries after that number as they are stored, unchecked."""
+        return self._query("SELECT * FROM journal WHERE sequence > ? ORDER BY sequence", after)
+
     def entries(self, after: int = 0, previous: str = NO_HASH) -> list[Entry]:
         """The entries that follow number ``after``, whose hash was ``previous``."""
         with self.transaction(write=False):
-            rows = self._query("SELECT * FROM journal WHERE sequence > ? ORDER BY sequence", after)
-            head = self.head()
+            rows, head = self.rows(after), self.head()
         entries = []
         for sequence, time, kind, payload, recorded in rows:
             after += 1
@@ -131,15 +164,26 @@ class Ledger:
         return entries
 
     def append(self, kind: str, payload: dict[str, Any]) -> Entry:
+        time, text = now(), json.dumps(payload, separators=(",", ":"), allow_nan=False)
+        sequence, digest = self.insert(time, kind, text)
+        return Entry(sequence, time, kind, json.loads(text), digest)
+
+    def insert(self, time: str, kind: str, payload: str) -> tuple[int, str]:
+        """Returns the new head."""
         self._migrate()
         last, previous = self.head()
-        time, text = now(), json.dumps(payload, separators=(",", ":"), allow_nan=False)
-        digest = chain(previous, last + 1, time, kind, text)
-        self._query("INSERT INTO journal VALUES (?,?,?,?,?)", last + 1, time, kind, text, digest)
-        self._query("UPDATE head SET sequence = ?, hash = ?", last + 1, digest)
-        return Entry(last + 1, time, kind, json.loads(text), digest)
+        digest = chain(previous, last + 1, time, kind, payload)
+        self.insert_rows([(last + 1, time, kind, payload, digest)])
+        return last + 1, digest
 
-    def put(self, data: bytes) -> str:
+    def insert_rows(self, rows: list[Row]) -> None:
+        if rows:
+            with self._explained():
+                self._database.executemany("INSERT INTO journal VALUES (?,?,?,?,?)", rows)
+            self._query("UPDATE head SET sequence = ?, hash = ?", rows[-1][0], rows[-1][-1])
+
+    def put(self, data: bytes, *, private: bool = False) -> str:
+        """Only a ``private`` one may be deleted later."""
         digest = hashlib.sha256(data).hexdigest()
         self._query("INSERT OR IGNORE INTO blobs VALUES (?, ?)", digest, data)
         return digest
@@ -153,14 +197,21 @@ class Ledger:
             raise self.damaged(f"blob {digest[:12]} was edited: its hash does not match")
         return data
 
+    def has(self, digest: str) -> bool:
+        return bool(self._query("SELECT 1 FROM blobs WHERE digest = ?", digest))
+
+    def digests(self) -> set[str]:
+        return {digest for [digest] in self._query("SELECT digest FROM blobs")}
+
+    def in_part(self, digest: str, searches: int) -> "Blob | None":
+        """A sorted blob to search where it lies, if that is cheaper than ``get``."""
+        return None
+
     def delete(self, digest: str) -> None:
         self._query("DELETE FROM blobs WHERE digest = ?", digest)
 
     def damaged(self, cause: str) -> UnlearnError:
-        return UnlearnError(
-            f"The store at {self.path.parent} is damaged: {cause}. Restore the folder from a "
-            "backup. Do not start an empty store in its place: it would forget what was erased."
-        )
+        return damaged(self.location, cause)
 
     def _migrate(self) -> None:
         """Older entries mean what they did, so only the mark changes, with the first new entry."""
@@ -181,7 +232,7 @@ class Ledger:
                 raise UnlearnError(self._refusal) from error
             if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
                 raise UnlearnError(
-                    f"The store at {self.path.parent} is locked: another process has held its "
+                    f"The store at {self.location} is locked: another process has held its "
                     f"ledger for {LOCK_WAIT_SECONDS:g} s. Wait for it or end it, then try again."
                 ) from error
             if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANT")):

@@ -14,7 +14,6 @@ from lightning_unlearn.store.numbers import (
     union,
     unpack_batches,
     unpack_visits,
-    within,
     without,
 )
 from lightning_unlearn.store.records import INPUTS, Guarantee, Model, RunRecord, Use
@@ -45,7 +44,7 @@ class Lineage:
             labels = [model.label for model in self.live()]
             there = f"It has {some(labels)}" if labels else "It has no model"
             raise UnlearnError(
-                f"The store at {self._journal.folder} has no model named {label!r}. {there}. "
+                f"The store at {self._journal.location} has no model named {label!r}. {there}. "
                 "Check name= and store=, or fit with the callback first."
             )
         return model
@@ -121,19 +120,31 @@ class Lineage:
         if not len(suspects):
             return NO_NUMBERS
         uses: list[Use] = ["train", "validate"] if run.steered or offered else ["train"]
-        sets = [*(self.used(run, use) for use in uses), *map(self._journal.set, run.reads)]
+        blobs: list[str | None] = list(run.reads)
         if offered or not run.finished:
-            sets += [self.members(run, use) for use in uses]
-        return suspects[reduce(or_, (contains(numbers, suspects) for numbers in sets))]
+            blobs += [run.members if use == "train" else run.val_members for use in uses]
+        if run.finished:
+            blobs += [run.trained if use == "train" else run.validated for use in uses]
+        found = [self._journal.set_contains(blob, suspects) for blob in blobs]
+        if not run.finished:
+            found += [contains(self.used(run, use), suspects) for use in uses]
+        return suspects[reduce(or_, found)]
 
     def inherited(self, model: Model, erased: Erased, guarantee: Guarantee = "exact") -> Numbers:
         return union(self.held(parent, erased, guarantee) for parent in self.parents(model))
 
     def held(self, model: Model, erased: Erased, guarantee: Guarantee = "approximate") -> Numbers:
         """The erased samples that ``model`` is not yet rid of with at least that guarantee."""
-        own = [self.held_by_run(run, erased) for run in self.runs(model)]
+        own, left = [], erased
         if INPUTS in model.recipe:
-            own.append(within(erased.tainting(max(model.runs, default=0)), self.inputs(model)))
+            suspects = erased.tainting(max(model.runs, default=0))
+            own.append(suspects[self._journal.set_contains(model.recipe[INPUTS], suspects)])
+            left = left.without(own[0])
+        # A shard's last stage has all of its rows, so the search often ends before the others.
+        for run in sorted(self.runs(model), key=lambda run: -(run.slice or 0)):
+            if len(found := self.held_by_run(run, left)):
+                own.append(found)
+                left = left.without(found)
         held = union([*own, self.inherited(model, erased, guarantee)])
         if guarantee == "exact" or not model.forgotten:
             return held

@@ -32,7 +32,7 @@ class Links:
 
     def follow(self, sources: Numbers) -> tuple[Numbers, Numbers]:
         """Each target of ``sources``, and the place in ``sources`` that leads to it."""
-        if not (len(sources) and len(pairs := self._pairs())):
+        if not (len(sources) and len(pairs := self._pairs_of(sources))):
             return NO_NUMBERS, NO_NUMBERS
         starts = np.searchsorted(pairs, sources << _TARGET_BITS)
         counts = np.searchsorted(pairs, (sources + 1) << _TARGET_BITS) - starts
@@ -48,6 +48,22 @@ class Links:
 
     def free_memory(self) -> None:
         self._loaded: tuple[list[str], Numbers] = ([], NO_NUMBERS)
+
+    def _pairs_of(self, sources: Numbers) -> Numbers:
+        """Sorted pairs, with all of theirs. For a few, a large remote blob is not fetched."""
+        ledger, blobs = self._journal.ledger, self._blobs()
+        if self._loaded[0] == blobs:
+            return self._loaded[1]
+        known = sources[sources >= 0]
+        bounds = (np.concatenate([known, known + 1]) << _TARGET_BITS).astype("<i8")
+        parts = [ledger.in_part(blob, len(bounds)) for blob in blobs]
+        if not any(parts):
+            return self._pairs()
+        pieces = [ledger.get(blob) for blob, part in zip(blobs, parts, strict=True) if not part]
+        for part in filter(None, parts):
+            starts, stops = (8 * part.places(bounds)[0]).reshape(2, -1).tolist()
+            pieces += map(part.read, starts, stops)
+        return as_set(np.frombuffer(b"".join(pieces), "<i8"))
 
     def _pairs(self) -> Numbers:
         blobs = self._blobs()

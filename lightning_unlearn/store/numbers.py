@@ -4,10 +4,13 @@ A set is a sorted array without repeats.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    from lightning_unlearn.store.remote.blobs import Blob
 
 Numbers = NDArray[np.int64]
 NO_NUMBERS: Numbers = np.empty(0, np.int64)
@@ -68,6 +71,17 @@ def unpack_set(packed: bytes) -> Numbers:
     if packed[:1] == _LIST:
         return np.frombuffer(packed, _STORED, offset=1).astype(np.int64)
     return np.flatnonzero(np.unpackbits(np.frombuffer(packed, np.uint8, offset=1)).view(bool))
+
+
+def contains_in_part(packed: "Blob", values: Numbers) -> NDArray[np.bool_]:
+    """Which of ``values`` are in a packed set, of which only a few pages are read."""
+    if packed.read(0, 1) == _LIST:
+        return packed.places(values.astype(_STORED), offset=1)[1] & (values >= 0)
+    places = 1 + values // 8
+    inside = (values >= 0) & (places < packed.size)
+    found = np.zeros(len(values), bool)
+    found[inside] = packed.bytes_at(places[inside]) >> (7 - values[inside] % 8) & 1
+    return found
 
 
 def pack_batches(batches: Sequence[Numbers]) -> bytes:

@@ -60,12 +60,20 @@ class Registry:
             rows = rows[np.argsort(leading(tokens[rows]))]
             ordered, first = tokens[rows], 0
             leads = leading(ordered)
-            for block in filter(len, self._blocks_of(kind)):
-                lowest, highest = leading(block[[0, -1]])
-                near = slice(leads.searchsorted(lowest), leads.searchsorted(highest, "right"))
-                places, found = places_in(block, ordered[near])
+            for blob in self._journal.records.tokens[kind]:
+                if blob not in self._blocks and (
+                    part := self._journal.ledger.in_part(blob, len(tokens))
+                ):
+                    near, size = slice(None), part.size // TOKEN.itemsize
+                    places, found = part.places(ordered)
+                elif size := len(block := self.tokens_in(blob)):
+                    lowest, highest = leading(block[[0, -1]])
+                    near = slice(leads.searchsorted(lowest), leads.searchsorted(highest, "right"))
+                    places, found = places_in(block, ordered[near])
+                else:
+                    continue
                 numbers[rows[near][found]] = first + places[found]
-                first += len(block)
+                first += size
         return numbers
 
     def register(self, kind: Kind, ids: Iterable[str]) -> Numbers:

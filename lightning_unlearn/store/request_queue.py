@@ -96,7 +96,7 @@ class RequestQueue:
         known = self._journal.records.requests
         if isinstance(number, bool) or not hasattr(number, "__index__") or number not in known:
             raise UnlearnError(
-                f"The store at {self._journal.folder} has no request {number!r}. It has "
+                f"The store at {self._journal.location} has no request {number!r}. It has "
                 f"{some(list(known)) or 'none'}; see Store.requests()."
             )
         return known[number]
@@ -169,15 +169,14 @@ class RequestQueue:
         period = relativedelta(**record.period)  # type: ignore[arg-type]
         return datetime.fromisoformat(record.received) + period
 
-    def receipt_path(self, request: int, number: int) -> Path:
-        return self._journal.folder / f"receipts/request-{request:d}-{number:d}.json"
-
     def receipts(self, record: RequestRecord) -> list[Path]:
-        return [self.receipt_path(record.id, n + 1) for n in range(len(record.receipts))]
+        self._journal.home.fetch_receipts(hashes := self._journal.receipt_hashes(record))
+        return list(hashes)
 
     def describe(self, records: Sequence[RequestRecord]) -> list[Request]:
         claims = self._erasures.claims(records)
         holders, counts = self.holders(claims), claims.counts()
+        self._journal.home.fetch_receipts(self._journal.receipt_hashes(*records))
         requests = []
         for record in records:
             held_by = [] if record.cancelled else [model.label for model in holders[record.id]]
@@ -187,7 +186,7 @@ class RequestQueue:
                     record.id,
                     "cancelled" if record.cancelled else status,
                     datetime.fromisoformat(record.received),
-                    self.receipts(record),
+                    list(self._journal.receipt_hashes(record)),
                     counts[record.id],
                     held_by,
                     ticket=self.ticket(record),

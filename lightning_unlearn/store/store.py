@@ -9,13 +9,15 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.store.answers import Answers
 from lightning_unlearn.store.artifacts import Artifacts
+from lightning_unlearn.store.copying import copy_store
 from lightning_unlearn.store.dates import When
 from lightning_unlearn.store.erasures import Erased, Erasures
 from lightning_unlearn.store.exposures import Exposure, Tracer
-from lightning_unlearn.store.files import locked
+from lightning_unlearn.store.home import REQUESTS, home_of
 from lightning_unlearn.store.ids import distinct_ids
-from lightning_unlearn.store.journal import LOCK_NAME, Journal
+from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.lineage import Lineage
+from lightning_unlearn.store.locations import folder_of
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.record_writer import RecordWriter
 from lightning_unlearn.store.records import Model, Records, RequestRecord
@@ -28,17 +30,22 @@ class Store:
     """The lineage, models and requests of one dataset and its versions.
 
     Args:
-        path: The store's folder.
+        path: The store's folder, or its URL: ``s3://bucket/prefix``.
         create: Start an empty store if there is none. Without it, a mistyped path is an error
             and never an answer of "nothing recorded".
+
+    Attributes:
+        path: Its folder. For a store in a bucket, that is this machine's cache of it.
+        location: Its URL if it has one, and otherwise its folder, as text.
 
     Raises:
         UnlearnError: If there is no store at ``path``, or it is damaged or from a newer version.
     """
 
     def __init__(self, path: "str | os.PathLike[str] | Store", *, create: bool = False) -> None:
-        self.path: Path = store_path(path)
+        self.path: Path = path.path if isinstance(path, Store) else folder_of(path)
         self.journal = Journal(self.path, create=create)
+        self.location: str = self.journal.location
         self.registry = Registry(self.journal)
         self.erasures = Erasures(self.journal, self.registry)
         self.lineage = Lineage(self.journal, self.registry)
@@ -49,10 +56,10 @@ class Store:
         self.answers = Answers(self.journal, self.lineage)
 
     def __repr__(self) -> str:
-        return f"Store({str(self.path)!r})"
+        return f"Store({self.location!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.path,)
+        return Store, (self.journal.url or self.path,)
 
     @property
     def records(self) -> Records:
@@ -261,7 +268,7 @@ class Store:
             if free or not flags:
                 raise UnlearnError(
                     f"Cannot readmit {some(free) or 'an empty list'}: not erased in the store at "
-                    f"{self.path}. Name only erased ids and subjects; nothing was readmitted."
+                    f"{self.location}. Name only erased ids and subjects; nothing was readmitted."
                 )
             self.journal.append(
                 "samples.readmitted",
@@ -296,13 +303,31 @@ class Store:
                             self.recording.drop(draft)
             self.journal.collect_garbage()
 
+    def copy_to(self, destination: str | os.PathLike[str]) -> "Store":
+        """Copy the store to a folder or a bucket. The private signing key is not copied.
+
+        Go on with only one of the two afterwards. After a failure, the same call finishes the copy.
+
+        Args:
+            destination: A folder or a URL that holds no store, or an older copy of this one.
+
+        Returns:
+            The copy.
+
+        Raises:
+            UnlearnError: If it holds another store, or a copy that has recorded something since.
+        """
+        with self.serving():
+            copy_store(self.journal, home_of(folder_of(destination)))
+        return Store(destination)
+
     def receipts(self, request: RequestRecord) -> list[Path]:
         """The paths of a request's receipts, oldest first."""
         return self.queue.receipts(request)
 
     def receipt_path(self, request: int, number: int) -> Path:
         """Where a request's receipt of that number, counted from 1, is written."""
-        return self.queue.receipt_path(request, number)
+        return self.journal.receipt_path(request, number)
 
     def holders(
         self, erased: Erased, request: RequestRecord | None, suspects: list[Model] | None = None
@@ -323,9 +348,9 @@ class Store:
         return not (request and self.queue.has_served(request, model))
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, lock: str = REQUESTS) -> Iterator[None]:
         """Requests take turns, so that each starts from the weights of the one before."""
-        with locked(self.path / LOCK_NAME):
+        with self.journal.home.locked(lock):
             self.journal.refresh()
             yield
 
@@ -336,12 +361,13 @@ def _require_reason(reason: object) -> None:
 
 
 def store_path(path: str | os.PathLike[str] | Store) -> Path:
-    """The absolute folder of a store, however it was named."""
+    """The absolute folder of a store, however it was named. That of a URL is its cache."""
     if isinstance(path, Store):
         return path.path
-    if not isinstance(path, str | os.PathLike) or "://" in str(path):
-        raise UnlearnError(
-            f"{path!r} cannot be a store: its ledger needs a folder on a local or mounted disk. "
-            "Pass such a path as store=."
-        )
-    return Path(path).expanduser().resolve()
+    # A cache then has a ledger's file just if the bucket has a store.
+    has_store(folder := folder_of(path))
+    return folder
+
+
+def has_store(path: str | os.PathLike[str]) -> bool:
+    return home_of(folder_of(path)).exists()

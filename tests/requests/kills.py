@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lightning_unlearn import Store, verify
 from lightning_unlearn.store.ledger import Ledger
+from lightning_unlearn.store.remote.bucket import Bucket
 
 
 def started(action, *arguments):
@@ -27,7 +28,10 @@ def exit_code(process):
 
 
 def killed_at(step, action):
-    """Before each commit, and before each file is renamed into place or deleted."""
+    """Before each commit, and before each file is renamed into place or deleted.
+
+    In a bucket, that is after each write and deletion too, other than of a lock.
+    """
     steps, query = count(), Ledger._query
 
     def reach():
@@ -39,18 +43,31 @@ def killed_at(step, action):
             reach()
         return query(ledger, statement, *parameters)
 
+    def and_then_reach(method):
+        def call(bucket, target, *arguments, **keywords):
+            answer = method(bucket, target, *arguments, **keywords)
+            if target and not str(target).startswith("locks/"):
+                reach()
+            return answer
+
+        return call
+
     Ledger._query = counting
+    for name in ("write", "write_if", "destroy"):
+        setattr(Bucket, name, and_then_reach(getattr(Bucket, name)))
     sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and reach())
     action()
 
 
-def assert_survives_kills(call, outcome, *, store="store", stride=1):
+def assert_survives_kills(call, outcome, *, store="store", stride=1, remote=None):
     """Hold ``call`` to guarantee 4, in the working folder, which must be ready for it.
 
     The folder is restored in place before each attempt, so recorded paths stay true. ``call()``
     builds its objects anew and returns the result. ``outcome(result)`` gives whatever must be the
-    same as after a call that was never killed. Returns the number of kills.
+    same as after a call that was never killed. With the fixture ``remote``, the store is its
+    own, and after every other kill the machine is lost too. Returns the number of kills.
     """
+    store, stored = (remote.url, remote.s3.contents(remote.bucket)) if remote else (store, None)
     folder = Path.cwd()
     before = shutil.copytree(folder, folder.with_name(f"{folder.name}-before"), symlinks=True)
 
@@ -64,6 +81,8 @@ def assert_survives_kills(call, outcome, *, store="store", stride=1):
         os.chdir(before)
         shutil.rmtree(folder)
         os.chdir(shutil.copytree(before, folder, symlinks=True))
+        if remote:
+            remote.s3.restore(remote.bucket, stored)
 
     old, earlier = weights(), statuses()
     expected = outcome(call())
@@ -75,12 +94,14 @@ def assert_survives_kills(call, outcome, *, store="store", stride=1):
         if (code := exit_code(started(killed_at, kills * stride, call))) == 0:
             break
         assert code == -signal.SIGKILL
+        if remote and kills % 2:
+            shutil.rmtree(Store(store).path)
         assert weights() <= old | new
         assert statuses() in (earlier, [*finished[:-1], "pending"], finished)
         was_finished = statuses() == finished
         result = call()
         assert result.status == ("nothing_to_do" if was_finished else "done")
         assert (weights(), statuses(), outcome(result)) == (new, finished, expected)
-        assert not list(Path(store).rglob("*.partial"))
+        assert remote or not list(Path(store).rglob("*.partial"))
         assert verify(result.receipt).ok
     return kills

@@ -8,6 +8,7 @@ from torch.utils.data import Subset
 from lightning_unlearn import LineageCallback, Store, UnlearnError, verify, weights_hash
 from lightning_unlearn.methods import GradientAscent
 from lightning_unlearn.requests import open_request, receipt_files
+from lightning_unlearn.store import home
 from tests.models import Rows, loader, seeded, trainer
 from tests.store.building import erase, record_fit
 
@@ -84,7 +85,7 @@ def test_a_request_that_arrives_while_receipts_are_written_spoils_none(monkeypat
     store = Store("store", create=True)
     record_fit(store, "a", [1])
     numbers = [store.record([row]).id for row in range(2, 7)]
-    write = receipt_files.write_atomically
+    write = home.write_atomically
 
     def interrupted(path, data):
         if len(store.records.requests) == 5 and not store.journal.ledger.in_transaction:
@@ -92,7 +93,7 @@ def test_a_request_that_arrives_while_receipts_are_written_spoils_none(monkeypat
         write(path, data)
 
     monkeypatch.setattr(receipt_files, "_GROUP", 2)
-    monkeypatch.setattr(receipt_files, "write_atomically", interrupted)
+    monkeypatch.setattr(home, "write_atomically", interrupted)
     with open_request(store, requests=numbers) as cycle:
         receipts = cycle.finish().receipts
     assert [request.status for request in store.requests()] == [*["done"] * 5, "pending"]

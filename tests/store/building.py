@@ -39,3 +39,11 @@ def erase(store, ids, name, remaining, *, purge=False, **options):
 
 def verdicts(store, ids=(), subjects=()):
     return {(e.model, e.id or e.subject): e.verdict for e in store.trace(ids, subjects)}
+
+
+def is_borne_out(receipt):
+    """By the store's journal and files. The weights of these stores are only stand-ins."""
+    from lightning_unlearn import verify
+
+    checks = verify(receipt)
+    return all(checks[name].status == "passed" for name in ("journal", "record", "files", "purge"))

@@ -10,6 +10,7 @@ from lightning_unlearn import Store, UnlearnError, verify
 from lightning_unlearn.requests import Service, open_request
 from lightning_unlearn.store.ids import hex_tokens
 from tests.report.pages import Page
+from tests.store.buckets import in_a_folder
 from tests.store.building import numbers, record_fit
 
 ANN, BOB, CAT = (f"{name}@example.com" for name in ("ann", "bob", "cat"))
@@ -17,8 +18,8 @@ ROWS = {"row-ann-1": ANN, "row-ann-2": ANN, "row-bob-1": BOB, "row-cat-1": CAT}
 
 
 @pytest.fixture
-def store():
-    store = Store("store", create=True)
+def store(place):
+    store = Store(place, create=True)
     base = record_fit(store, "base", list(ROWS)[:3])
     record_fit(store, "tuned", ["row-other"], parents=[base.id])
     record_fit(store, "apart", ["row-other"])
@@ -97,6 +98,7 @@ def test_it_shows_nothing_of_anyone_else(store):
     assert not [secret for secret in secrets if secret in text]
 
 
+@in_a_folder
 def test_it_is_checked_with_the_public_key_alone(store):
     fields, _ = issue(store, ANN)
     assert verify("c.json", store="store")["journal"].status == "passed"
@@ -120,6 +122,7 @@ def test_it_is_checked_with_the_public_key_alone(store):
             assert checked["signature"].status == "failed" and checked.outcome is None, name
 
 
+@in_a_folder
 def test_whom_it_can_be_for_and_where_it_can_go(store):
     assert verify(store.certificate(1, "c.json", id="row-bob-1"), ids=["row-bob-1"]).ok
     nameless = store.certificate(store.record(["row-other"]), "c.json")

@@ -6,16 +6,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_unlearn import Store, UnlearnError
+from tests.store.buckets import in_a_folder
 from tests.store.building import erase, numbers, record_fit
 
 
 @pytest.fixture
-def store():
-    store = Store("store", create=True)
-    record_fit(store, "model", range(10))
+def store(place):
+    store = Store(place, create=True)
+    with store.journal.transaction():
+        record_fit(store, "model", range(10))
     return store
 
 
+@in_a_folder
 @pytest.mark.parametrize(
     "typed",
     [
@@ -28,9 +31,10 @@ def store():
 def test_dates_as_people_type_them(store, typed):
     request = store.record([1], received=typed)
     assert (request.received.date(), request.due.date()) == (date(2024, 3, 25), date(2024, 4, 25))
-    assert request.overdue and Store("store").requests() == [request]
+    assert request.overdue and Store(store.location).requests() == [request]
 
 
+@in_a_folder
 def test_a_year_comes_before_its_month_and_equal_parts_are_not_ambiguous(store):
     days = [
         store.record([1], received=t, ticket=t).received.date() for t in ("2024-03-04", "4/4/2024")
@@ -39,6 +43,7 @@ def test_a_year_comes_before_its_month_and_equal_parts_are_not_ambiguous(store):
     assert store.record([2], received="today").received.date() == date.today()
 
 
+@in_a_folder
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [
@@ -63,6 +68,7 @@ def test_other_dates_are_refused_by_name(store, typed, cause):
     assert store.requests() == []
 
 
+@in_a_folder
 @pytest.mark.parametrize(
     ("received", "due"),
     [("2024-01-31", "2024-02-29"), ("2023-01-30", "2023-02-28"), ("2023-12-31", "2024-01-31")],
@@ -82,7 +88,7 @@ def test_the_deadline_can_be_set_and_extended(store):
     assert waiting.due.date() == date.today() and not waiting.overdue
     extended = store.extend(waiting, days=45, reason="ann@example.com has not answered")
     assert (extended.due - extended.received).days == 90
-    assert Store("store").requests()[1].extensions == ["ann@example.com has not answered"]
+    assert Store(store.location).requests()[1].extensions == ["ann@example.com has not answered"]
     assert not any("ann@" in str(entry.payload) for entry in store.journal.ledger.entries())
     for number, options, message in [
         (2, {"days": 1, "reason": " "}, "says nothing"),
@@ -116,7 +122,7 @@ def test_the_same_ticket_and_ids_are_one_request(store):
 
 def test_recording_does_not_wait_for_a_retraining(store):
     with store.serving():
-        thread = threading.Thread(target=lambda: Store("store").record([1]), daemon=True)
+        thread = threading.Thread(target=lambda: Store(store.location).record([1]), daemon=True)
         thread.start()
         thread.join(20)
         assert len(store.requests()) == 1

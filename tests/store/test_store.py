@@ -1,3 +1,4 @@
+import gzip
 import pickle
 import sqlite3
 import subprocess
@@ -8,12 +9,23 @@ import pytest
 
 from lightning_unlearn import Store, UnlearnError
 from lightning_unlearn.store import ledger
+from tests.store.buckets import in_a_folder
 from tests.store.building import erase, numbers, record_fit, verdicts
 
 
 @pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path / "store", create=True)
+def store(place):
+    return Store(place, create=True)
+
+
+def all_bytes(store, request):
+    """Of its folder or cache, and of its bucket."""
+    local = b"".join(path.read_bytes() for path in store.path.rglob("*") if path.is_file())
+    if not store.journal.url:
+        return local
+    remote = request.getfixturevalue("remote")
+    commits = (gzip.decompress(versions[0]) for versions in remote.contents("log/").values())
+    return b"".join([local, remote.everything(), *commits])
 
 
 def run_sql(store, statement):
@@ -75,23 +87,24 @@ def test_an_earlier_fit_is_traceable_until_retired(store):
         store.retire("other")
 
 
-def test_no_id_or_subject_is_in_clear_text(store):
+def test_no_id_or_subject_is_in_clear_text(store, request):
     owners = store.registry.register("subject", ["ann@example.com"])
     store.registry.link(owners, numbers(store, ["row-secret"]))
     record_fit(store, "model", ["row-secret", "kept"])
     erase(store, ["row-secret"], "model", ["kept"], subjects=["ann@example.com"])
-    content = b"".join(path.read_bytes() for path in store.path.rglob("*") if path.is_file())
+    content = all_bytes(store, request)
     assert b"row-secret" not in content
     assert b"ann@example" not in content
-    assert (store.path / "pseudonym.key").stat().st_mode & 0o777 == 0o600
+    assert store.journal.url or (store.path / "pseudonym.key").stat().st_mode & 0o777 == 0o600
 
 
-def test_a_shredded_value_leaves_the_file(store):
+def test_a_shredded_value_leaves_the_file(store, request):
     blob = store.journal.put_private("holiday-photo.jpg")
     assert store.journal.private(blob) == "holiday-photo.jpg"
+    assert b"holiday-photo" in all_bytes(store, request)
     store.journal.shred(blob)
     assert store.journal.private(blob) is None
-    assert b"holiday-photo" not in (store.path / "ledger.sqlite").read_bytes()
+    assert b"holiday-photo" not in all_bytes(store, request)
 
 
 def test_a_failed_transaction_leaves_no_trace(store):
@@ -102,6 +115,7 @@ def test_a_failed_transaction_leaves_no_trace(store):
     assert store.registry.count("sample") == 0
 
 
+@in_a_folder
 @pytest.mark.parametrize(
     ("statement", "cause"),
     [
@@ -120,6 +134,7 @@ def test_a_tampered_ledger_is_named(store, statement, cause):
         Store(store.path).trace([1])
 
 
+@in_a_folder
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -141,6 +156,7 @@ def test_a_damaged_store_is_never_replaced_by_an_empty_one(store, name, content)
     assert (path.read_bytes() if path.exists() else None) == content
 
 
+@in_a_folder
 def test_a_locked_store_says_so(store, monkeypatch):
     monkeypatch.setattr(ledger, "LOCK_WAIT_SECONDS", 0.05)
     with closing(sqlite3.connect(store.path / "ledger.sqlite")) as other:
@@ -149,10 +165,10 @@ def test_a_locked_store_says_so(store, monkeypatch):
             Store(store.path)
 
 
-def test_a_mistyped_path_makes_no_store(tmp_path):
+def test_a_mistyped_path_makes_no_store(place, tmp_path):
     with pytest.raises(UnlearnError, match="no store at"):
-        Store(tmp_path / "typo")
-    assert not (tmp_path / "typo").exists()
+        Store(place)
+    assert not any(path.is_dir() for path in tmp_path.iterdir())
 
 
 def test_a_store_pickles_as_its_path_and_needs_no_torch(store):
@@ -162,5 +178,5 @@ def test_a_store_pickles_as_its_path_and_needs_no_torch(store):
         "import sys, lightning_unlearn as lu; lu.Store(sys.argv[1]).trace(1); lu.UnlearnResult;"
         "print('torch' in sys.modules)"
     )
-    output = subprocess.check_output([sys.executable, "-c", script, store.path], text=True)
+    output = subprocess.check_output([sys.executable, "-c", script, store.location], text=True)
     assert output.strip() == "False"
