@@ -28,13 +28,13 @@ def refusal(tmp_path, used, *ids, **arguments):
 
 
 def test_all_that_sisa_cannot_honour_is_reported_together():
-    weighted = loader(sampler=WeightedRandomSampler([1] * 60, 60))
+    weighted = loader(sampler=WeightedRandomSampler([1] * 59, 60))
     with pytest.raises(UnlearnError, match="3 problems") as caught:
         sharded(slices=3, flags={"limit_train_batches": 2}).fit(seeded(), weighted)
     for cause in ("slices=3 with max_epochs=2", "WeightedRandomSampler", "limit_train_batches=2"):
         assert cause in str(caught.value)
-    with pytest.raises(UnlearnError, match="the iterable dataset Stream"):
-        sharded(ids=2).fit(seeded(schedule=False), DataLoader(Stream(), 8))
+    with pytest.raises(UnlearnError, match="the iterable Stream, whose batches come ready-made"):
+        sharded(ids=2).fit(seeded(schedule=False), DataLoader(Stream(), None))
     assert Store("store").records.sequence == 1
 
 

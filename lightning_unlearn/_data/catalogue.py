@@ -26,6 +26,8 @@ class IdColumns:
 
     may_repeat: ClassVar[bool] = False
     """Whether rows that share an id are the chunks of one document, and no mistake."""
+    needs_indices: ClassVar[bool] = False
+    """Whether a stream is first read into a file, so that its rows have indices."""
 
     ids: Any = None
     subjects: Any = None
@@ -37,6 +39,10 @@ class IdColumns:
         for name, source in vars(self).items():
             if isinstance(source, Iterator):
                 setattr(self, name, list(source))
+
+
+class IndexedIdColumns(IdColumns):
+    needs_indices = True
 
 
 class Catalogue:

@@ -6,6 +6,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from lightning_unlearn._data.catalogue import Catalogue, IdColumns
+from lightning_unlearn._data.loader_views import collection_with
 from lightning_unlearn._data.loaders import (
     Mask,
     Undivide,
@@ -15,6 +16,7 @@ from lightning_unlearn._data.loaders import (
     restricted,
 )
 from lightning_unlearn._data.rows import ELSEWHERE, Rows, parts_of
+from lightning_unlearn._data.spooled import can_spool, spooled
 from lightning_unlearn._data.streams import Gate, gated
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Erased, Store
@@ -32,13 +34,18 @@ class FitData:
     def __init__(self, store: Store, id_columns: IdColumns, train: Any) -> None:
         self.store, self.id_columns = store, id_columns
         self.train: list[Any] = loaders_in(train)
+        ids, subjects = id_columns.ids, id_columns.subjects
+        if id_columns.needs_indices and len(self.train) == 1 and can_spool(self.train[0]):
+            self.train = [spooled(self.train[0], ids, subjects)]
+            train = collection_with(train, self.train)
+            ids, subjects = self.train[0].dataset.ids, self.train[0].dataset.subjects
         self.train_collection = train
         self.is_arranged = False
         """Whether its loaders stand in for the user's, to give the recorded rows in order."""
         self.val: list[Any] = []
         self.val_collection: Any = None
         parts = self._parts(self.train)
-        ids, subjects = (id_columns.ids, id_columns.subjects) if parts else ([], None)
+        ids, subjects = (ids, subjects) if parts else ([], None)
         self.catalogue = Catalogue(Rows(parts), ids, subjects, store, chunks=id_columns.may_repeat)
         self.val_catalogue: Catalogue | None = None
 

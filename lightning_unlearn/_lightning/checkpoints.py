@@ -138,11 +138,15 @@ class CheckpointWatch:
         self._files.record_written()
 
 
-def _no_checkpoint(stage: Any, path: Any, **details: Any) -> None:
+def _no_checkpoint(stage: Any, path: Any, **details: Any) -> Any:
     """Also stops ``trainer.test()`` from picking the best checkpoint of the last shard."""
+    if stage == "fit":
+        # A fit resumes from the store, with or without a file.
+        return None if path in ("last", "best", "hpc") else path
     if path is not None:
         raise UnlearnError(
             f"ckpt_path={without_credentials(str(path))!r} cannot be used with SISA: a checkpoint "
             "holds one shard at most, perhaps with erased samples, and the ensemble lives in the "
             "store. Leave ckpt_path out, or call load(store, model)."
         )
+    return None

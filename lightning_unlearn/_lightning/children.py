@@ -219,6 +219,16 @@ def _child_class(base: Any) -> type:
     class ChildTrainer(base):
         schedule_steps: int | None = None
         schedule_was_read = False
+        shown_max_steps = -1
+
+        def show_max_steps(self, steps: int) -> None:
+            """A schedule may take its length from it, though it does not end this Trainer's fit."""
+            self.shown_max_steps = steps
+            internals.resume_by_epochs(self)  # type: ignore[arg-type]
+
+        @property
+        def max_steps(self) -> int:
+            return max(self.shown_max_steps, int(super().max_steps))
 
         @property
         def estimated_stepping_batches(self) -> Any:

@@ -155,6 +155,11 @@ def set_max_epochs(trainer: Trainer, epochs: int | None) -> None:
     trainer.fit_loop.max_epochs = epochs
 
 
+def resume_by_epochs(trainer: Trainer) -> None:
+    """With ``max_steps``, Lightning would take any checkpoint for one from within an epoch."""
+    vars(trainer.fit_loop)["_iteration_based_training"] = lambda: False
+
+
 def epochs_processed(trainer: Trainer) -> int:
     epochs: Any = trainer.fit_loop.epoch_progress.current
     return int(epochs.processed)
@@ -307,6 +312,20 @@ def resume_from(trainer: Trainer, checkpoint: dict[str, Any] | None) -> None:
         return checkpoint if str(source) == path else from_disk(source, *args, **kwargs)
 
     vars(trainer.strategy)["load_checkpoint"] = load
+
+
+def checkpoint_diverted(
+    trainer: Trainer, take: Callable[[Any, dict[str, Any]], None]
+) -> AbstractContextManager[None]:
+    """``take(path, checkpoint)`` gets what a fit would resume from, and nothing is restored."""
+    connector, strategy = trainer._checkpoint_connector, trainer.strategy
+
+    def read(path: Any = None, **options: Any) -> None:
+        connector._ckpt_path = None
+        if path:
+            take(path, type(strategy).load_checkpoint(strategy, path, **options))
+
+    return patched(connector, resume_start=read)
 
 
 def route_checkpoints(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_unlearn._data.catalogue import IdColumns
+from lightning_unlearn._data.catalogue import IndexedIdColumns
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn.callbacks.base import LearnerCallback
 from lightning_unlearn.sisa.ensemble import Aggregate
@@ -30,10 +30,12 @@ class SISACallback(LearnerCallback):
         model_factory: Builds a new module, for one that cannot be copied.
         reuse: Which stages of the name's last fit a new one keeps. ``"interrupted"`` resumes a fit
             that did not finish; ``"unchanged"`` also takes in new rows, and trains only the shards
-            that get some; ``"nothing"`` starts again.
+            that get some; ``"append"`` trains new rows in new last slices, and nothing else;
+            ``"nothing"`` starts again.
         data_parallel: Under DDP, train each shard on all ranks together, instead of giving each
             rank whole shards. The weights then depend on the number of ranks.
-        schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard.
+        schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard. The
+            default gives way to the fit's own length, rounded, for a schedule that counts steps.
 
     Raises:
         UnlearnError: If a number or an option is not valid.
@@ -61,5 +63,5 @@ class SISACallback(LearnerCallback):
         sharding = Sharding(
             shards, slices, seed, schedule_steps, aggregate, erasure_risk, reuse, data_parallel
         )
-        id_columns = IdColumns(ids, subjects, val_ids, val_subjects)
+        id_columns = IndexedIdColumns(ids, subjects, val_ids, val_subjects)
         super().__init__(Tracker(store, name, id_columns, sharding, model_factory))

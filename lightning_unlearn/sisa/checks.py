@@ -5,10 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from lightning_unlearn._data.fit_data import FitData
-from lightning_unlearn._data.loaders import is_stream, row_sampler
+from lightning_unlearn._data.loaders import is_stream, offered_indices
 from lightning_unlearn._data.rows import ELSEWHERE
 from lightning_unlearn._lightning.internals import has_time_limit
 from lightning_unlearn._lightning.module_copies import built_by, require_copyable
@@ -17,12 +16,12 @@ from lightning_unlearn._lightning.trainer_flags import flags_of
 from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import some
 from lightning_unlearn.requests.findings import Findings
+from lightning_unlearn.sisa.own_sampler import sampling_of
 from lightning_unlearn.sisa.plan import Sharding
 from lightning_unlearn.store.numbers import as_set
 
 _OR_LINEAGE = "or use LineageCallback and 'retrain'"
 _MUST_STAY = {
-    "max_steps": -1,
     "min_steps": None,
     "limit_train_batches": 1.0,
     "overfit_batches": 0.0,
@@ -36,10 +35,16 @@ def check_trainer(trainer: Trainer, sharding: Sharding, findings: Findings) -> N
     for name, default in _MUST_STAY.items():
         if flags[name] != default or (name == "limit_train_batches" and type(flags[name]) is int):
             findings.refuse(
-                f"SISA cannot honour {name}={flags[name]!r}: it plans every batch from max_epochs. "
-                f"Remove that setting (and fast_dev_run), {_OR_LINEAGE}."
+                f"SISA cannot honour {name}={flags[name]!r}: it plans every batch from max_epochs "
+                f"or max_steps. Remove that setting (and fast_dev_run), {_OR_LINEAGE}."
             )
-    if flags["max_epochs"] < sharding.slices:
+    if flags["max_steps"] == 0 or flags["max_steps"] == flags["max_epochs"] == -1:
+        findings.refuse(
+            f"SISA cannot honour max_epochs={flags['max_epochs']} with max_steps="
+            f"{flags['max_steps']}: it divides the length of training among the slices. Give "
+            "max_epochs or max_steps as a number from 1 up."
+        )
+    elif -1 < flags["max_epochs"] < sharding.slices:
         findings.refuse(
             f"SISA cannot honour slices={sharding.slices} with max_epochs={flags['max_epochs']}: "
             "each slice needs an epoch. Use fewer slices or more epochs."
@@ -66,21 +71,19 @@ def check_loaders(fit_data: FitData, findings: Findings) -> None:
         if is_stream(loader):
             kind = type(getattr(loader, "dataset", loader)).__name__
             findings.refuse(
-                f"SISA cannot honour the iterable dataset {kind}: it reads rows by index. "
-                f"Use a DataLoader over a map-style dataset, {_OR_LINEAGE}."
+                f"SISA cannot honour the iterable {kind}, whose batches come ready-made: it forms "
+                "each shard's batches itself. Have an IterableDataset yield single rows, and give "
+                f"it to a plain DataLoader with a batch_size, {_OR_LINEAGE}."
             )
             continue
-        sampler, rows = row_sampler(loader), len(loader.dataset)
-        plain = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == rows
-        if not plain or getattr(sampler, "replacement", False):
-            findings.refuse(
-                f"SISA cannot honour the sampler {type(sampler).__name__}: it orders each shard's "
-                f"rows itself. Use shuffle=True, with a Subset to choose rows, {_OR_LINEAGE}."
-            )
-        elif type(loader.batch_sampler) is not BatchSampler:
+        rows = len(loader.dataset)
+        if loader.batch_sampler is None:
             findings.refuse(
                 f"SISA cannot honour batch_size=None. Give a batch size, {_OR_LINEAGE}."
             )
+        elif rows:
+            with findings.collecting():
+                sampling_of(loader).check(offered_indices(loader))
         if not rows:
             findings.refuse("The training dataset is empty. Give it some rows.")
         elif _repeats_rows(fit_data, loader):

@@ -1,19 +1,19 @@
 """A first fit in shards, run in place of the user's Trainer's own loop."""
 
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_unlearn._data.admission import Admission
-from lightning_unlearn._data.fit_data import FitData
 from lightning_unlearn._learners.bound_module import as_template
 from lightning_unlearn._learners.fit_start import FitStart, describe_set_up
 from lightning_unlearn._learners.random_state import OTHER_RANKS
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._lightning.internals import (
+    checkpoint_diverted,
     ddp_only_synchronises,
     fit_loop_replaced,
     sanity_check_skipped,
@@ -30,9 +30,13 @@ from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.sisa.checks import check_loaders, check_module, check_trainer
 from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.fit_marks import marking
-from lightning_unlearn.sisa.plan import KIND, Sharding, ShardPlan, place
+from lightning_unlearn.sisa.layout import Layout, placement
+from lightning_unlearn.sisa.length import LENGTH, Length
+from lightning_unlearn.sisa.plan import KIND
 from lightning_unlearn.sisa.restarts import Restart, kept_files
+from lightning_unlearn.sisa.resume import Resumption
 from lightning_unlearn.sisa.reuse import CODE, Reuse, describe_code, earlier_fit
+from lightning_unlearn.sisa.sampling import SAMPLER
 from lightning_unlearn.sisa.shards import Shards
 from lightning_unlearn.store import Model
 from lightning_unlearn.store.roles import MERGED, RANDOM, START
@@ -43,6 +47,7 @@ class ShardedFit(Callback):
 
     def __init__(self, tracker: Tracker, contents: type[ShardContents]) -> None:
         self._tracker, self._contents = tracker, contents
+        self._resumption: Resumption | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         tracker, self._trainer, self._module = self._tracker, trainer, pl_module
@@ -64,6 +69,7 @@ class ShardedFit(Callback):
             exits.enter_context(ddp_only_synchronises(trainer, pl_module))
             # A step would leave traces on the template, which a request's template would lack.
             exits.enter_context(sanity_check_skipped(trainer))
+            exits.enter_context(checkpoint_diverted(trainer, self._note_checkpoint))
             self._exits = exits.pop_all()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -76,6 +82,17 @@ class ShardedFit(Callback):
 
     on_exception = teardown
 
+    def _note_checkpoint(self, path: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumption = Resumption.of(self._store, path, checkpoint)
+
+    @property
+    def _asked_by(self) -> str | None:
+        """The argument that tells this fit to build on the last one."""
+        reuse = self._sharding.reuse
+        if self._resumption:
+            return "ckpt_path"
+        return f"reuse={reuse!r}" if reuse in ("unchanged", "append") else None
+
     def _check(self) -> None:
         trainer, module, sharding = self._trainer, self._module, self._sharding
         findings = Findings()
@@ -87,8 +104,11 @@ class ShardedFit(Callback):
             check_loaders(fit_data, findings)
             self._places = placement(fit_data, sharding)
         findings.settle()
-        self._earlier = earlier = earlier_fit(self._store, self._tracker.name, sharding.reuse)
-        if earlier and sharding.reuse == "unchanged":
+        name, reuse = self._tracker.name, "unchanged" if self._resumption else sharding.reuse
+        self._earlier = earlier = earlier_fit(self._store, name, reuse)
+        if self._resumption:
+            self._resumption.require_from(self._store, name, earlier)
+        if earlier and self._asked_by:
             recorded = Start.of(self._store, earlier).state
             check_architecture(module, recorded, earlier.label)
             put_weights(module, recorded)
@@ -115,22 +135,40 @@ class ShardedFit(Callback):
             label="",
         )
         recipe = fit_start.recipe | describe_set_up(self._trainer, fit_data, erased, sharded=True)
-        recipe |= describe_sharding(sharding, contents)
+        recipe |= describe_sharding(shards)
         recipe[CODE] = describe_code(self._trainer, self._module)
         parents = fit_start.parents | fit_start.late_parents(self._module)
-        reuse = Reuse(shards, self._earlier, asked=sharding.reuse == "unchanged")
-        plans = plans_by_place(shards, *self._places)
-        kept = self._ranks.lead(lambda: [r.kept for r in reuse.restarts(plans, recipe)])
-        restarts = [Restart(plan, runs) for plan, runs in zip(plans, kept, strict=True)]
-        model = shards.begin(
-            restarts, lambda: self._begin(recipe, parents, restarts, reuse.earlier)
-        )
+        restarts, earlier = self._plan(shards, recipe)
+        recipe[LENGTH] = asdict(shards.length)
+        model = shards.begin(restarts, lambda: self._begin(recipe, parents, restarts, earlier))
         keeps = any(restart.kept for restart in restarts)
-        with marking(shards, model, reuse.earlier if keeps else None):
+        with marking(shards, model, earlier if keeps else None):
             shards.train(model, restarts, "Shards")
         whole, weights = contents.record(store, model)
         self._ranks.lead(partial(self._publish, model, weights))
         contents.answer_with(whole)
+
+    def _plan(self, shards: Shards, recipe: dict[str, Any]) -> tuple[list[Restart], Model | None]:
+        """What to train, and the fit that it builds on."""
+        layout, earlier, lead = (
+            Layout.placed(shards, *self._places),
+            self._earlier,
+            self._ranks.lead,
+        )
+        reuse = earlier and Reuse(shards, earlier, self._asked_by)
+        if not (earlier and reuse and lead(partial(reuse.matches, recipe))):
+            shards.length = layout.length()
+            return [Restart(plan) for plan in layout.plans()], None
+        if appends := self._sharding.reuse == "append":
+            reuse.require_old_rows()
+            layout = layout.appended_to(earlier)
+        shards.length = layout.length(Length.recorded(earlier.recipe))
+        plans = layout.plans()
+        kept = lead(lambda: [restart.kept for restart in reuse.restarts(plans)])
+        restarts = [Restart(plan, runs) for plan, runs in zip(plans, kept, strict=True)]
+        if appends and self._ranks.is_first:
+            reuse.warn_of_redone(restarts)
+        return restarts, earlier
 
     def _begin(
         self,
@@ -163,23 +201,11 @@ class ShardedFit(Callback):
             warn("Samples were erased while this fit used them. Repeat those requests.")
 
 
-def describe_sharding(sharding: Sharding, contents: ShardContents) -> dict[str, Any]:
-    aggregate = None if callable(sharding.aggregate) else sharding.aggregate
-    return {"sisa": plain(sharding.shaping), "aggregate": aggregate, MERGED: contents.one_pass}
-
-
-def placement(fit_data: FitData, sharding: Sharding) -> tuple[np.ndarray, np.ndarray]:
-    """The shard and the slice of every row of the catalogue."""
-    catalogue, risk = fit_data.catalogue, sharding.erasure_risk
-    risks = (
-        None
-        if risk is None or not len(catalogue.rows)
-        else catalogue.rows.column(risk, "erasure_risk")
-    )
-    return place(sharding, catalogue.ids, catalogue.subjects, risks)
-
-
-def plans_by_place(shards: Shards, shard_of: np.ndarray, slice_of: np.ndarray) -> list[ShardPlan]:
-    shard_of, slice_of = shard_of[shards.positions], slice_of[shards.positions]
-    groups = ((shard, np.flatnonzero(shard_of == shard)) for shard in np.unique(shard_of).tolist())
-    return [shards.plan(shard, rows, slice_of[rows]) for shard, rows in groups]
+def describe_sharding(shards: Shards) -> dict[str, Any]:
+    sharding = shards.sharding
+    return {
+        "sisa": plain(sharding.shaping),
+        "aggregate": None if callable(sharding.aggregate) else sharding.aggregate,
+        MERGED: shards.contents.one_pass,
+        SAMPLER: shards.sampling.name,
+    }

@@ -28,7 +28,12 @@ from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.ensemble_use import EnsembleUse
 from lightning_unlearn.sisa.fit import ShardedFit
 from lightning_unlearn.sisa.plan import KIND
-from lightning_unlearn.sisa.recorded import recorded_plan, recorded_sharding, shards_for
+from lightning_unlearn.sisa.recorded import (
+    recorded_plan,
+    recorded_sharding,
+    require_recorded_sampler,
+    shards_for,
+)
 from lightning_unlearn.sisa.redo import ShardRedo
 from lightning_unlearn.sisa.restarts import stages_by_shard
 from lightning_unlearn.sisa.shards import Shards
@@ -90,6 +95,7 @@ class ShardLearner(Learner):
     @contextmanager
     def chains(self, job: Job, wanted: Collection[int]) -> Iterator[Iterable[Chain]]:
         store = job.store
+        require_recorded_sampler(job)
         shards = shards_for(job, self.contents, job.erased, Start.of(store, job.record), None)
         by_shard = stages_by_shard(store, job.record).values()
         with shards.training(sum(store.records.runs[n].samples_trained for n in wanted), "Replay"):

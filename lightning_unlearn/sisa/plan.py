@@ -7,8 +7,8 @@ stage depends on a later slice, so deleting a sample changes nothing before its 
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import dataclass, field, replace
+from itertools import chain, count, islice, zip_longest
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from lightning_unlearn._arguments import whole_number
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.sisa.ensemble import Aggregate, check_aggregate
+from lightning_unlearn.sisa.length import FREE_STEPS
+from lightning_unlearn.sisa.sampling import Hashes, Sampling, shuffled
 from lightning_unlearn.sisa.stage import Stage
 from lightning_unlearn.store.ids import encoded, hash_each, pages_of
 from lightning_unlearn.store.numbers import Numbers
 
 KIND = "sisa"
-Hashes = NDArray[np.uint64]
-Reusing = Literal["interrupted", "unchanged", "nothing"]
+Reusing = Literal["interrupted", "unchanged", "append", "nothing"]
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Sharding:
     shards: int
     slices: int = 1
     seed: int = 0
-    schedule_steps: int = 1000
+    schedule_steps: int = FREE_STEPS
     aggregate: Aggregate = "mean"
     erasure_risk: Any = None
     reuse: Reusing = "interrupted"
@@ -111,12 +112,17 @@ def stage_ends(epochs: int, slices: int) -> list[int]:
 
 @dataclass
 class Batching:
-    """``size`` is that of all ranks together. ``one_pass`` visits each row exactly once."""
+    """``size`` is that of all ranks together. ``one_pass`` visits each row exactly once.
+
+    ``share`` is how often a row is visited in an epoch.
+    """
 
     epochs: int
     size: int
     drop_last: bool
     one_pass: bool = False
+    share: float = 1.0
+    sampling: Sampling = field(default_factory=Sampling)
 
 
 @dataclass
@@ -128,6 +134,9 @@ class _Budget:
 
 class ShardPlan:
     """The stages of one shard. Stage ``r`` trains on slices 0 to ``r``.
+
+    A slice beyond the sharding's was appended. Its stage is a short fit of its own, which starts
+    from the shard's finished weights, and mixes the new rows with as many old ones.
 
     Args:
         indices: Where the shard's rows are in the loader's dataset.
@@ -147,7 +156,9 @@ class ShardPlan:
         self.shard, self._sharding, self._batching = shard, sharding, batching
         self._indices, self._slices = indices, slices
         self._hashes = hashes_of(sharding.seed, "order", ids)
-        self._budgets = self._share_out()
+        self._appended: list[int] = np.unique(slices[slices >= sharding.slices]).tolist()
+        self._whole_batches: dict[int, list[list[Numbers]]] = {}
+        self._budgets = self._share_out() | self._appended_budgets()
 
     @property
     def stages(self) -> list[int]:
@@ -158,25 +169,76 @@ class ShardPlan:
         return self._indices[self._slices <= stage]
 
     def visits(self, stage: int) -> int:
+        if self._batching.sampling.makes_batches:
+            return sum(map(len, chain.from_iterable(self._epochs(stage))))
         return self._budgets[stage].epochs * self._budgets[stage].per_epoch
 
     def stage(self, stage: int) -> Stage:
-        budget, size = self._budgets[stage], self._batching.size
-        members, hashes = self.members(stage), self._hashes[self._slices <= stage]
-        passes = math.ceil(self.visits(stage) / len(members))
-        labels = [f"{self.shard}/{stage}/{label}" for label in ("seed", *range(passes))]
-        seed, *salts = hashes_of(self._sharding.seed, "stage", labels)
-        order = np.concatenate([members[np.argsort(_mixed(hashes ^ salt))] for salt in salts])
-        epochs = order[: self.visits(stage)].reshape(budget.epochs, budget.per_epoch)
-        is_last = stage == self._sharding.slices - 1
-        needed = math.ceil(len(members) / budget.per_epoch) if is_last else budget.epochs
+        budget, is_last = self._budgets[stage], stage >= self._sharding.slices - 1
+        one_pass = math.ceil(len(self._pool(stage, self._salt(stage, 0))) / budget.per_epoch)
         return Stage(
-            seed=int(seed) >> 2,
+            seed=int(self._salt(stage, "seed")) >> 2,
             first_epoch=budget.first_epoch,
-            epochs=[[epoch[i : i + size] for i in range(0, len(epoch), size)] for epoch in epochs],
-            min_epochs=budget.first_epoch + needed,
+            epochs=self._epochs(stage),
+            min_epochs=budget.first_epoch
+            + (min(one_pass, budget.epochs) if is_last else budget.epochs),
             is_last=is_last,
+            is_appended=stage in self._appended,
         )
+
+    def _epochs(self, stage: int) -> list[list[Numbers]]:
+        budget, size, passes = self._budgets[stage], self._batching.size, self._passes(stage)
+        if not self._batching.sampling.makes_batches:
+            pieces, missing = [], self.visits(stage)
+            while missing > 0:
+                pieces += next(passes)
+                missing -= len(pieces[-1])
+            order = np.concatenate(pieces)[: self.visits(stage)]
+            epochs = order.reshape(budget.epochs, budget.per_epoch)
+            return [[epoch[i : i + size] for i in range(0, len(epoch), size)] for epoch in epochs]
+        if stage not in self._whole_batches:
+            first = next(passes)
+            steps = math.ceil(budget.per_epoch * len(first) / sum(map(len, first)))
+            batches = chain(first, chain.from_iterable(passes))
+            self._whole_batches[stage] = [[*islice(batches, steps)] for _ in range(budget.epochs)]
+        return self._whole_batches[stage]
+
+    def _passes(self, stage: int) -> Iterator[list[Numbers]]:
+        sampling = self._batching.sampling
+        for number in count():
+            salt = self._salt(stage, number)
+            for rows in (self._pool(stage, salt), np.flatnonzero(self._slices <= stage)):
+                pieces = sampling.one_pass(self._indices[rows], self._hashes[rows], salt)
+                if any(map(len, pieces)):
+                    yield pieces
+                    break
+            else:
+                raise UnlearnError(
+                    f"The sampler {sampling.name} drew nothing from the {len(rows):,} rows of "
+                    f"shard {self.shard}, slice {stage}. Use fewer shards or slices."
+                )
+
+    def _pool(self, stage: int, salt: np.uint64) -> Numbers:
+        """The places of the rows that one pass draws from."""
+        if stage not in self._appended:
+            return np.flatnonzero(self._slices <= stage)
+        new, old = np.flatnonzero(self._slices == stage), np.flatnonzero(self._slices < stage)
+        # A few rows are filled up to a whole batch, or each step would follow them alone.
+        recalled = max(len(new), self._batching.size - len(new))
+        return np.concatenate([new, old[shuffled(self._hashes[old], ~salt)[:recalled]]])
+
+    def _salt(self, stage: int, purpose: object) -> np.uint64:
+        """Appended parts count without gaps, since one that loses all its rows never existed."""
+        sharding = self._sharding
+        if stage in self._appended:
+            stage = sharding.slices + self._appended.index(stage)
+        label = f"{min(self.shard, sharding.shards)}/{stage}/{purpose}"
+        return np.uint64(hashes_of(sharding.seed, "stage", [label])[0])
+
+    def _has_draws(self, stage: int) -> bool:
+        rows, salt = self._slices <= stage, self._salt(stage, 0)
+        draws_from = self._batching.sampling.draws_from
+        return bool(rows.any()) and draws_from(self._indices[rows], self._hashes[rows], salt)
 
     def _share_out(self) -> dict[int, _Budget]:
         """Visits for each stage, from the sizes of the slices so far.
@@ -188,31 +250,36 @@ class ShardPlan:
         sizes = np.cumsum(np.bincount(self._slices, minlength=slices)).tolist()
         if batching.one_pass:
             return {0: _Budget(0, 1, sizes[0])} if sizes[0] else {}
-        # BatchNorm cannot train on a last batch of one, on any rank.
-        least = min(2 * self._sharding.processes, batching.size)
-        budgets, spent, first_epoch = {}, 0, 0
+        passes = batching.epochs * batching.share
+        budgets: dict[int, _Budget] = {}
+        spent = first_epoch = 0
         for stage, end in enumerate(stage_ends(batching.epochs, slices)):
-            if not (size := sizes[stage]):
+            if not (budgets or self._has_draws(stage)):
                 continue
-            epochs = end - first_epoch
-            due = batching.epochs * size * (stage + 2) / (slices + 1) - spent
-            one_pass = math.ceil(size / epochs)
-            if batching.drop_last:
-                batches = max(
-                    round(due / epochs / batching.size), math.ceil(one_pass / batching.size)
-                )
-                per_epoch = batches * batching.size
-            else:
-                per_epoch = max(round(due / epochs), one_pass)
-                if last := per_epoch % batching.size:
-                    per_epoch += max(least - last, 0)
-            budgets[stage] = _Budget(first_epoch, epochs, per_epoch)
-            spent, first_epoch = spent + epochs * per_epoch, end
+            epochs, size = end - first_epoch, sizes[stage]
+            due = passes * size * (stage + 2) / (slices + 1) - spent
+            # Each stage visits all its rows, unless the whole fit is too short for that.
+            least = math.ceil(size / epochs) if passes >= slices else 1
+            budgets[stage] = _Budget(first_epoch, epochs, self._in_batches(due / epochs, least))
+            spent, first_epoch = spent + epochs * budgets[stage].per_epoch, end
         return budgets
 
+    def _appended_budgets(self) -> dict[int, _Budget]:
+        epochs, budgets = self._batching.epochs, {}
+        for stage in filter(self._has_draws, self._appended):
+            rows = len(self._pool(stage, self._salt(stage, 0)))
+            per_epoch = self._in_batches(self._batching.share * rows, math.ceil(rows / epochs))
+            budgets[stage] = _Budget(0, epochs, per_epoch)
+        return budgets
 
-def _mixed(values: Hashes) -> Hashes:
-    """SplitMix64's finaliser (Steele et al.), a bijection that makes each salt a new shuffle."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    def _in_batches(self, due: float, least: int) -> int:
+        """An epoch's visits, near to those that are due."""
+        size = self._batching.size
+        if self._batching.sampling.makes_batches:
+            return max(round(due), least)
+        if self._batching.drop_last:
+            return max(round(due / size), math.ceil(least / size)) * size
+        visits = max(round(due), least)
+        # BatchNorm cannot train on a last batch of one, on any rank.
+        smallest = min(2 * self._sharding.processes, size)
+        return visits + (max(smallest - visits % size, 0) if visits % size else 0)

@@ -4,10 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from lightning_unlearn._data.loaders import is_stream
 from lightning_unlearn._learners.job import Job
 from lightning_unlearn._weights.stored import Start
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.sisa.contents import ShardContents
+from lightning_unlearn.sisa.length import Length
+from lightning_unlearn.sisa.own_sampler import sampling_of
 from lightning_unlearn.sisa.plan import Sharding, ShardPlan
+from lightning_unlearn.sisa.sampling import SAMPLER
 from lightning_unlearn.sisa.shards import Shards
 from lightning_unlearn.store import Erased, RunRecord
 from lightning_unlearn.store.numbers import contains, without
@@ -21,6 +26,17 @@ def recorded_sharding(job: Job) -> Sharding:
     )
 
 
+def require_recorded_sampler(job: Job) -> None:
+    loaders, then = job.fit_data.train, job.record.recipe.get(SAMPLER)
+    if len(loaders) != 1 or is_stream(loaders[0]) or loaders[0].batch_sampler is None:
+        return
+    if (now := sampling_of(loaders[0]).name) != then:
+        raise UnlearnError(
+            f"The loader differs from the recorded run: its sampler is {now or 'a shuffle'} but "
+            f"was {then or 'a shuffle'}. Use the recorded settings."
+        )
+
+
 def shards_for(
     job: Job,
     contents: type[ShardContents],
@@ -32,7 +48,7 @@ def shards_for(
 ) -> Shards:
     """The job's module must be unbound. ``label`` None trains without logs or checkpoints."""
     sharding = sharding or recorded_sharding(job)
-    return Shards(
+    shards = Shards(
         job.trainer,
         contents(job.module, start, sharding.aggregate, job.tracker.model_factory),
         sharding=sharding,
@@ -42,6 +58,8 @@ def shards_for(
         modes=modes or job.record.recipe["module"],
         label=label,
     )
+    shards.length = Length.recorded(job.record.recipe)
+    return shards
 
 
 def recorded_plan(shards: Shards, runs: list[RunRecord]) -> ShardPlan:

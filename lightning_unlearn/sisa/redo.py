@@ -1,7 +1,7 @@
 """Retraining the shards that held erased samples, each from its last clean stage."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,15 @@ from lightning_unlearn._weights.state_files import to_bytes
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.sisa.checks import check_loaders, check_module, check_trainer
 from lightning_unlearn.sisa.contents import ShardContents
-from lightning_unlearn.sisa.fit import describe_sharding, placement, plans_by_place
+from lightning_unlearn.sisa.fit import describe_sharding
 from lightning_unlearn.sisa.fit_marks import marking
+from lightning_unlearn.sisa.layout import Layout, placement, remaining_length
+from lightning_unlearn.sisa.length import LENGTH
 from lightning_unlearn.sisa.plan import KIND, Sharding
 from lightning_unlearn.sisa.recorded import (
     recorded_plan,
     recorded_sharding,
+    require_recorded_sampler,
     shards_for,
 )
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
@@ -71,6 +74,8 @@ class ShardRedo(ComparedRedo):
             job.findings.refuse(
                 f"SISACallback differs from the recorded run: {changes}. Use the recorded settings."
             )
+        with job.findings.collecting():
+            require_recorded_sampler(job)
         super().check_same_settings()
 
     def trains_unreplayed(self) -> bool:
@@ -83,9 +88,12 @@ class ShardRedo(ComparedRedo):
             job, self._contents, job.erased, self.origin.start, "", self._sharding, modes
         )
         if self.afresh:
-            plans = plans_by_place(shards, *placement(job.fit_data, self._sharding))
-            self._restarts = [Restart(plan) for plan in plans]
+            layout = Layout.placed(shards, *placement(job.fit_data, self._sharding))
+            layout = layout.keeping_appended(job.record)
+            shards.length = layout.length()
+            self._restarts = [Restart(plan) for plan in layout.plans()]
         else:
+            self._measure_length()
             shares = self._reusable()
             if self.reads_rows:
                 shares = self._confirmed(shares)
@@ -121,10 +129,36 @@ class ShardRedo(ComparedRedo):
         others = union([changed, job.vanished])
         as_erased = replace(job.erased, samples=others, until=np.full(len(others), FOREVER))
         tainting = Erased.combined([job.erased, as_erased])
-        return [
+        shares = [
             Witness(runs, clean_stages(job.store, job.record, runs * keeps, tainting, job.findings))
             for runs in stages_by_shard(job.store, job.record).values()
         ]
+        return self._drawn_alike(shares) if self._shards.sampling.name else shares
+
+    def _measure_length(self) -> None:
+        shards = self._shards
+        before, shards.length = shards.length, remaining_length(shards, self.job.record)
+        if shards.length != before:
+            self.everything = True
+            self.job.findings.note(
+                f"All shards are trained again, since the rounded length of training moves with "
+                f"the number of rows: it was {before}, and is now {shards.length}."
+            )
+
+    def _drawn_alike(self, shares: list[Witness]) -> list[Witness]:
+        """A sampler's weights or buckets may have been computed from all rows."""
+        job, shards, spoiled = self.job, self._shards, False
+        for share in (share for share in shares if share.kept):
+            alike = shards.planned_alike(recorded_plan(shards, share.runs), share.kept)
+            if len(alike) < len(share.kept):
+                spoiled = True
+                share.kept = clean_stages(job.store, job.record, alike, job.erased, job.findings)
+        difference = f"what the sampler {shards.sampling.name} draws"
+        if spoiled and not self.compares:
+            job.findings.note(f"Stages that differ in {difference} are trained again too.")
+        elif spoiled and difference not in self.differences:
+            self.differences.append(difference)
+        return shares
 
     def _confirmed(self, shares: list[Witness]) -> list[Witness]:
         """Those of the clean stages that the given set-up is found to reproduce."""
@@ -211,9 +245,8 @@ class ShardRedo(ComparedRedo):
         files = kept_files(old, self._kept)
         roles = [*[START] * (not self.origin.renewed), RANDOM, ROWS, CONTENTS]
         files |= {role: old.files[role] for role in roles if role in old.files}
-        recipe: dict[str, Any] = old.recipe | describe_sharding(
-            self._sharding, self._shards.contents
-        )
+        recipe: dict[str, Any] = old.recipe | describe_sharding(self._shards)
+        recipe[LENGTH] = asdict(self._shards.length)
         recipe |= {"start": self.origin.start.hash, "inherited": self.origin.inherited}
         recipe["environment"] = describe_environment(job.trainer)
         recipe |= self.describe_version(request)

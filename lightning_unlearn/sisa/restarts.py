@@ -68,5 +68,6 @@ def kept_files(model: Model, kept: list[RunRecord]) -> dict[str, str]:
 
 def roles_of(model: Model, run: RunRecord) -> list[str]:
     assert run.shard is not None
-    is_member = run.slice == model.recipe["sisa"]["slices"] - 1 and not is_solved(model)
+    # Each appended stage takes the member's role over from the stage before it.
+    is_member = (run.slice or 0) >= model.recipe["sisa"]["slices"] - 1 and not is_solved(model)
     return [stage_role(run.id), *[member_role(run.shard)] * is_member]

@@ -29,6 +29,8 @@ from lightning_unlearn._weights.stored import put_weights
 from lightning_unlearn._weights.taint import STATE_KEYS
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.sisa.contents import ShardContents
+from lightning_unlearn.sisa.length import Length
+from lightning_unlearn.sisa.own_sampler import sampling_of
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
 from lightning_unlearn.sisa.restarts import Restart, roles_of
 from lightning_unlearn.sisa.stage import FirstStepsTaken, StageData, StageDriver
@@ -72,17 +74,21 @@ class Shards:
             fit_data,
             erased,
             self.start,
-            sharding.schedule_steps,
             self._advance,
             OutsideReads(),
         )
         loader = self._data.loader
-        self._batching = Batching(
-            self.children.flags["max_epochs"],
-            loader.batch_sampler.batch_size * sharding.processes,
-            loader.batch_sampler.drop_last,
-            one_pass=contents.one_pass,
-        )
+        self.flags = self.children.flags
+        # A batch sampler of the user's own may have neither.
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        self.batch_size: int = (size if type(size) is int else 1) * sharding.processes
+        self.drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
+        self.sampling = sampling_of(loader, sharding.processes, self._template)
+        if contents.one_pass and self.sampling.name:
+            raise UnlearnError(
+                f"SISA cannot honour the sampler {self.sampling.name} for a module that sums each "
+                "row once. Leave the sampler out."
+            )
         offered = offered_indices(loader)
         self.indices = offered[fit_data.kept(loader, erased)[offered]]
         """The rows to train on, as indices into the loader's dataset."""
@@ -91,13 +97,32 @@ class Shards:
         self._val_members = None if contents.one_pass else fit_data.members("validate", erased)
 
     @property
-    def batch_size(self) -> int:
-        return self._batching.size
+    def length(self) -> Length:
+        """It must be set before anything is planned."""
+        return self._data.length
+
+    @length.setter
+    def length(self, length: Length) -> None:
+        self._data.length, self.sampling.share = length, length.drawn_share
+
+    def spare_module(self) -> Any:
+        """One that may be asked for its optimisers, and must not be trained."""
+        if factory := self.contents.factory:
+            return built_by(factory, self._template)
+        return copy_of(self._template, sharing=dict(self._template.named_parameters()))
 
     def plan(self, shard: int, rows: Numbers, slices: Numbers) -> ShardPlan:
         """``rows`` are places in ``indices``, and ``slices`` holds the slice of each."""
+        batching = Batching(
+            self.length.epochs,
+            self.batch_size,
+            self.drops_last,
+            self.contents.one_pass,
+            self.length.share,
+            self.sampling,
+        )
         texts = self._ids_at(rows)
-        return ShardPlan(self.sharding, self._batching, shard, self.indices[rows], slices, texts)
+        return ShardPlan(self.sharding, batching, shard, self.indices[rows], slices, texts)
 
     def _ids_at(self, rows: Numbers) -> list[str]:
         if self.fit_data.is_arranged:
@@ -106,6 +131,13 @@ class Shards:
 
     def commitment(self, plan: ShardPlan, stage: int) -> str:
         return hashlib.sha256(self._packed(plan, stage)).hexdigest()
+
+    def planned_alike(self, plan: ShardPlan, runs: list[RunRecord]) -> list[RunRecord]:
+        """The first of a shard's ``runs``, as far as they had the batches of ``plan``."""
+        for place, (stage, run) in enumerate(zip(plan.stages, runs, strict=False)):
+            if (run.slice, run.plan) != (stage, self.commitment(plan, stage)):
+                return runs[:place]
+        return runs[: len(plan.stages)]
 
     def validates_as(self, run: RunRecord) -> bool:
         recorded = self.store.lineage.members(run, "validate")
@@ -224,6 +256,8 @@ class Shards:
     def _run(self, driver: StageDriver, previous: bytes | None) -> tuple[bytes, str]:
         # Always from bytes, so that a first fit and a request cannot differ.
         checkpoint = {} if previous is None else from_bytes(previous)
+        if previous is not None and driver.stage.is_appended:
+            checkpoint = {"state_dict": {k: v for k, v in checkpoint.items() if v is not None}}
         for key in checkpoint.keys() & STATE_KEYS:
             checkpoint[key] = self.start.state | checkpoint[key]
         with ExitStack() as stack:

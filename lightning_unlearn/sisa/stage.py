@@ -1,7 +1,7 @@
 """One stage of a shard in a child Trainer: given batches, fixed seeds, and a checkpoint."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -24,10 +24,11 @@ from lightning_unlearn._lightning.schedules import horizon_of, pace
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._lightning.validation_control import state_sum
 from lightning_unlearn._runtime.randomness import owned_generators, seed_generators, seed_globals
-from lightning_unlearn._weights.hashes import digest_of
+from lightning_unlearn._weights.hashes import State, digest_of
 from lightning_unlearn._weights.stored import Start, put_weights
 from lightning_unlearn.errors import warn
 from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.sisa.length import Length
 from lightning_unlearn.store import Erased
 from lightning_unlearn.store.numbers import Numbers
 
@@ -46,6 +47,7 @@ class Stage:
     """``epochs[i]`` holds the batches of epoch ``first_epoch + i``, as indices into the dataset.
 
     ``min_epochs`` is when every sample has been visited; no callback stops the stage before it.
+    A stage that ``is_appended`` follows a finished one, so it takes over nothing but the weights.
     """
 
     seed: int
@@ -53,6 +55,7 @@ class Stage:
     epochs: list[list[Numbers]]
     min_epochs: int
     is_last: bool
+    is_appended: bool = False
 
     @property
     def end_epoch(self) -> int:
@@ -73,9 +76,9 @@ class StageData:
     fit_data: FitData
     erased: Erased
     start: Start
-    schedule_steps: int
     on_batch: Callable[[int], None]
     reads: OutsideReads
+    length: Length = field(init=False)
 
     def __post_init__(self) -> None:
         [self.loader] = self.fit_data.train
@@ -98,10 +101,10 @@ class StageDriver(RecordingCallback):
         self._after_epoch: str | None = None
         self._batches_done = 0
         self._progress: Fraction | None = None
-        self._resumes = False
         flags, per_epoch = data.children.flags, len(stage.epochs[0])
-        self._max_epochs: int = flags["max_epochs"]
+        self._max_epochs = data.length.epochs
         overrides: dict[str, Any] = {"num_sanity_val_steps": 0, "min_epochs": stage.min_epochs}
+        overrides |= {"max_epochs": self._max_epochs, "max_steps": -1}
         # The plan divides the batches, and every rank validates on all rows.
         overrides["use_distributed_sampler"] = False
         if stage.is_last:
@@ -109,11 +112,18 @@ class StageDriver(RecordingCallback):
         if type(flags["val_check_interval"]) is int and flags["check_val_every_n_epoch"]:
             overrides["val_check_interval"] = min(flags["val_check_interval"], per_epoch)
         self.trainer: Trainer = data.children.build([self], part=part, **overrides | options)
-        self.trainer.schedule_steps = data.schedule_steps
+        self.trainer.schedule_steps = data.length.schedule_steps
+        self.trainer.show_max_steps(flags["max_steps"])
 
     def train(self, module: Any, checkpoint: dict[str, Any] | None) -> None:
+        """For an appended stage, ``checkpoint`` holds only weights. It is emptied once loaded."""
         data, trainer = self._data, self.trainer
-        self._resumes = checkpoint is not None
+        self._loaded = checkpoint
+        self._weights: State | None = None if checkpoint else data.start.state
+        if checkpoint and self.stage.is_appended:
+            self._weights, checkpoint = checkpoint["state_dict"], None
+            # A callback that averages weights copies them before the fit starts.
+            put_weights(module, self._weights or {})
         batches = _PlannedBatches(self.stage, partial(epochs_processed, trainer))
         # With a generator of its own, starting an epoch draws nothing from the global one.
         planned = with_batches(data.loader, batches, generator=torch.Generator(), in_order=True)
@@ -128,12 +138,15 @@ class StageDriver(RecordingCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         require_own_optimizers(trainer, pl_module, self._data.children.parent)
-        if not self._resumes:
-            put_weights(pl_module, self._data.start.state)
+        if self._weights is not None:
+            put_weights(pl_module, self._weights)
         self._horizons = [horizon_of(config.scheduler) for config in trainer.lr_scheduler_configs]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
+        self._weights = None
+        if self._loaded:
+            self._loaded.clear()
         start = Fraction(self.stage.first_epoch, self._max_epochs)
         for config, built_with in zip(trainer.lr_scheduler_configs, self._horizons, strict=True):
             scheduler = config.scheduler
@@ -145,7 +158,7 @@ class StageDriver(RecordingCallback):
                 )
             by_step = config.interval == "step" or not pl_module.automatic_optimization
             if by_step and not config.reduce_on_plateau:
-                pace(scheduler, start, lambda: self._progress, partial(self._horizon, scheduler))
+                pace(scheduler, start, lambda: self._progress, partial(self._horizon, config))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_epoch_start(trainer, pl_module)
@@ -193,9 +206,18 @@ class StageDriver(RecordingCallback):
         if not self.stage.is_last:
             self.checkpoint = training_state(dump_checkpoint(trainer), trainer)
 
-    def _horizon(self, scheduler: Any) -> int | None:
+    def _horizon(self, config: Any, calls: int) -> int | None:
         trainer: Any = self.trainer
-        return self._data.schedule_steps if trainer.schedule_was_read else horizon_of(scheduler)
+        length, own = self._data.length, horizon_of(config.scheduler)
+        if trainer.schedule_was_read:
+            return length.schedule_steps
+        if own or not length.counts_steps:
+            return own
+        if trainer.lightning_module.automatic_optimization:
+            return length.schedule_steps // int(config.frequency)
+        # A module that steps its own scheduler may do so only once an epoch.
+        follows_batches = calls == self._batches_done and len(self.stage.epochs[0]) > 1
+        return length.schedule_steps if follows_batches else None
 
     def _on_batch(self, indices: Numbers) -> None:
         self.batch_log.add_indices("train", self._data.samples, indices)

@@ -123,6 +123,9 @@ class Lineage:
         blobs: list[str | None] = list(run.reads)
         if offered or not run.finished:
             blobs += [run.members if use == "train" else run.val_members for use in uses]
+        elif run.slice is not None and run.members != run.trained:
+            # A stage's batches are planned from all of its rows, even those that are never drawn.
+            blobs.append(run.members)
         if run.finished:
             blobs += [run.trained if use == "train" else run.validated for use in uses]
         found = [self._journal.set_contains(blob, suspects) for blob in blobs]

@@ -14,6 +14,8 @@ ON_A_TRAINER = """
     _accelerator_connector.cluster_environment _accelerator_connector.use_distributed_sampler
     _callback_connector._attach_model_callbacks _data_connector.attach_data
     _checkpoint_connector._select_ckpt_path _checkpoint_connector.dump_checkpoint
+    _checkpoint_connector.resume_start _checkpoint_connector._ckpt_path
+    fit_loop._iteration_based_training
     _detect_anomaly _fit_impl _run_sanity_check
     fit_loop.run fit_loop.max_epochs fit_loop.epoch_progress.current.processed
     fit_loop.epoch_loop.batch_progress.total.processed

@@ -2,7 +2,7 @@
 
 import tempfile
 
-from lightning_unlearn import SISACallback, weights_hash
+from lightning_unlearn import SISACallback, verify, weights_hash
 from tests.models import Net, Rows, loader, seeded, trainer
 
 
@@ -16,6 +16,13 @@ def fresh_hash(without, *callbacks, make=Net, data=None, **options):
     data = data or [loader(Rows(without=without, augment=True))]
     sharded(*callbacks, store=tempfile.mkdtemp(dir="."), **options).fit(model, *data)
     return weights_hash(model)
+
+
+def assert_replays(result, data, make=Net, **options):
+    """An auditor's own Trainer, module and data give the bits of every stage."""
+    given = {"trainer": sharded(**options), "model": seeded(make), "train_dataloaders": data}
+    verification = verify(result, **given, require=["replay"])
+    assert verification.ok, verification
 
 
 def ids_in(store, shard=None, slice=None, ids=range(60)):

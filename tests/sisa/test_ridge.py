@@ -55,6 +55,20 @@ def test_a_deletion_sums_one_shard_again_and_equals_a_fresh_fit(rows):
     assert weights_hash(load("store", probe())) == result.weights_after == weights_hash(fresh)
 
 
+def test_appended_rows_are_summed_in_a_shard_of_their_own():
+    def fit_twice(store, without=()):
+        for rows in (range(50), range(60)):
+            own = summed(store, shards=2, reuse="append")
+            own.fit(model := probe(), loader(Rows(rows, without=without)))
+        return own, model
+
+    own, model = fit_twice("store")
+    assert_is_the_optimum(model, Rows())
+    result = own.unlearn([55])
+    assert (result.shards, result.samples_retrained) == ([2], 9)
+    assert result.weights_after == weights_hash(fit_twice("fresh", [55])[1])
+
+
 def test_an_emptied_shard_two_processes_and_a_second_request():
     model, own = probe(), summed(flags=FORKED)
     own.fit(model, loader())
