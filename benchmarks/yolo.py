@@ -1,16 +1,19 @@
-"""The YOLO integration: a request on BCCD, and versions of 100,000 generated images.
+"""The YOLO integration: requests on BCCD, and versions of 100,000 generated images.
 
-    python benchmarks/yolo.py request      # three trainings of about three minutes each
+    python benchmarks/yolo.py requests     # five trainings, four of them of about three minutes
     python benchmarks/yolo.py lookalikes
+    python benchmarks/yolo.py copies
     python benchmarks/yolo.py versions
 
-The first two need BCCD (github.com/Shenggan/BCCD_Dataset, MIT) in YOLO format, as bccd.tar.gz
-in the folder that LIGHTNING_UNLEARN_DATA names.
+All but the last need BCCD (github.com/Shenggan/BCCD_Dataset, MIT) in YOLO format, as bccd.tar.gz
+in the folder that LIGHTNING_UNLEARN_DATA names. To run the first in two sittings, run `originals`
+and then `requests` with the same --folder.
 """
 
 import argparse
 import hashlib
 import io
+import multiprocessing
 import os
 import random
 import shutil
@@ -18,30 +21,29 @@ import statistics
 import tarfile
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
+import matplotlib
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from lightning_unlearn.integrations.yolo import YOLOProject
-from lightning_unlearn.integrations.yolo._datasets.images import (
+from lightning_unlearn.integrations.yolo._datasets.appearances import (
     LOOKALIKE_BITS,
-    appearance,
+    appearances,
     turned_appearances,
 )
+from lightning_unlearn.integrations.yolo._datasets.matching import Picture, compare
 
 T = TypeVar("T")
-TRAINING = {"imgsz": 128, "batch": 16, "nbs": 16, "optimizer": "AdamW", "lr0": 0.002}
+TRAINING = {"imgsz": 160, "batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.002}
 TRAINING |= {"warmup_epochs": 0, "mosaic": 0, "amp": False, "plots": False, "device": "cpu"}
-
-
-def timed(work: Callable[[], T]) -> tuple[T, float, float]:
-    """The result, the seconds on the clock, and the seconds of processor time."""
-    clock, processor = time.perf_counter(), time.process_time()
-    return work(), time.perf_counter() - clock, time.process_time() - processor
 
 
 def bccd(folder: Path) -> Path:
@@ -53,58 +55,115 @@ def bccd(folder: Path) -> Path:
     return folder / "bccd"
 
 
-def request(folder: Path, options: argparse.Namespace) -> None:
-    os.environ["YOLO_VERBOSE"] = "false"
+def use_ultralytics_alone(folder: Path) -> None:
+    """With no download, and with none of the loggers that happen to be installed."""
+    config = folder / "config" / "Ultralytics"
+    config.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), config / "Arial.ttf")
+    os.environ.update(YOLO_CONFIG_DIR=str(config.parent), YOLO_OFFLINE="true", YOLO_VERBOSE="false")
+    from ultralytics import settings
+
+    settings.update(sync=False, mlflow=False, tensorboard=False)
+
+
+def in_turns(**jobs: Callable[[Callable[..., None]], Any]) -> dict[str, tuple[Any, float, float]]:
+    """Each job's result, clock time and processor time.
+
+    The jobs are processes, of which one runs at a time until it calls its argument. So whatever
+    else slows the machine down meets them all alike.
+    """
+
+    def run(job: Callable[[Callable[..., None]], Any], pipe: Connection) -> None:
+        pipe.recv()
+        result = job(lambda *_: (pipe.send(None), pipe.recv()))
+        pipe.send((result, time.process_time()))
+
+    context, pipes = multiprocessing.get_context("fork"), {}
+    for name, job in jobs.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=run, args=(job, theirs), daemon=True).start()
+        theirs.close()
+    clocks, outcomes = dict.fromkeys(jobs, 0.0), {}
+    while waiting := [name for name in jobs if name not in outcomes]:
+        for name in waiting:
+            started = time.perf_counter()
+            pipes[name].send(None)
+            answer = pipes[name].recv()
+            clocks[name] += time.perf_counter() - started
+            if answer:
+                outcomes[name] = (answer[0], clocks[name], answer[1])
+    return outcomes
+
+
+def chosen_images(source: Path) -> tuple[list[Path], list[Path]]:
+    """A fifth of each split, which may be withdrawn, and the ten of them that are."""
+    chooser, withdrawable, erased = random.Random(0), [], []
+    for split, count in (("train", 8), ("val", 2)):
+        images = sorted(source.glob(f"images/{split}/*"))
+        fifth = chooser.sample(images, len(images) // 5)
+        withdrawable += fifth
+        erased += fifth[:count]
+    return withdrawable, erased
+
+
+def train(model: Any, folder: Path, epochs: int) -> Path:
+    where = {"data": str(folder / "bccd/data.yaml"), "project": str(folder / "runs")}
+    model.train(epochs=epochs, **where, **TRAINING)
+    return Path(model.trainer.best)
+
+
+def originals(folder: Path, options: argparse.Namespace) -> None:
+    """The models that the requests are for: one trained as usual, and one in two phases."""
+    use_ultralytics_alone(folder)
+    from ultralytics import YOLO
+
+    def fit(kind: str, _: object) -> float:
+        withdrawable, _ = chosen_images(bccd(folder / kind))
+        project, late = YOLOProject(folder / kind / "store"), kind == "phases" and withdrawable
+        model = project.track(YOLO("yolo26n.yaml"), name="detector", withdrawable=late)
+        train(model, folder / kind, options.epochs)
+        return project.models()[-1].metrics["mAP50"]
+
+    fitted = in_turns(plain=partial(fit, "plain"), phases=partial(fit, "phases"))
+    for kind, (score, clock, _) in fitted.items():
+        print(f"original training, {kind:<6} {clock:6.1f} s  mAP50 {score:.3f}")
+
+
+def requests(folder: Path, options: argparse.Namespace) -> None:
+    if not (folder / "phases").exists():
+        originals(folder, options)
+    use_ultralytics_alone(folder)
     import torch
     from ultralytics import YOLO
 
-    def train(model: Any, data: Path, name: str) -> Path:
-        where = {"data": str(data / "data.yaml"), "project": str(folder / "runs"), "name": name}
-        model.train(epochs=options.epochs, **where, **TRAINING)
-        return Path(model.trainer.best)
+    erased = {kind: chosen_images(folder / kind / "bccd")[1] for kind in ("plain", "phases")}
+    for image in chosen_images(bccd(folder / "bare"))[1]:
+        image.unlink()
 
-    source, never = bccd(folder), folder / "never"
-    shutil.copytree(source, never)
-    chooser = random.Random(0)
-    erased = chooser.sample(sorted(source.glob("images/train/*")), 8)
-    erased += chooser.sample(sorted(source.glob("images/val/*")), 2)
-    for image in erased:
-        (never / image.relative_to(source)).unlink()
-
-    project = YOLOProject(folder / "store")
-    train(project.track(YOLO("yolo26n.yaml"), name="detector"), source, "original")
-
-    # The epochs are the same work in both runs, so the time outside them is compared as well.
-    epochs = {"unlearn": 0.0, "bare": 0.0}
-
-    def stopwatch(run: str) -> dict[str, Callable[[Any], None]]:
-        def tick(sign: int) -> Callable[[Any], None]:
-            return lambda _: epochs.update({run: epochs[run] + sign * time.process_time()})
-
-        return {"on_train_epoch_start": tick(-1), "on_train_epoch_end": tick(1)}
-
-    def bare() -> Path:
+    def bare(give_way: Callable[..., None]) -> tuple[Path, dict[str, float]]:
         model = YOLO("yolo26n.yaml")
-        for event, callback in stopwatch("bare").items():
-            model.add_callback(event, callback)
-        return train(model, never, "bare")
+        model.add_callback("on_train_batch_end", give_way)
+        weights = train(model, folder / "bare", options.epochs)
+        by_class = {f"mAP50/{row['Class']}": row["mAP50"] for row in model.metrics.summary()}
+        return weights, {"mAP50": model.metrics.box.map50, **by_class}
 
-    result, clock, processor = timed(
-        lambda: project.unlearn(erased, purge=True, callbacks=stopwatch("unlearn"))
-    )
-    fresh, bare_clock, bare_processor = timed(bare)
-    ours, theirs = (YOLO(path).model.state_dict() for path in (result.models["detector"], fresh))
-    for name, score in result.metrics["detector"].items():
-        if name.partition("/")[0] == "mAP50":
-            print(f"{name:<18} before {score['before']:.3f}  after {score['after']:.3f}")
-    print(f"bit-identical to the bare run: {all(torch.equal(ours[k], theirs[k]) for k in theirs)}")
-    print(f"clock      unlearn {clock:6.1f} s  bare {bare_clock:6.1f} s  {clock / bare_clock:.3f}x")
-    print(
-        f"processor  unlearn {processor:6.1f} s  bare {bare_processor:6.1f} s  "
-        f"{processor / bare_processor:.3f}x"
-    )
-    extra = (processor - epochs["unlearn"]) - (bare_processor - epochs["bare"])
-    print(f"extra processor time outside the epochs: {extra:.1f} s, {extra / bare_processor:.1%}")
+    def request(kind: str, give_way: Callable[..., None]) -> tuple[Path, dict[str, float]]:
+        project, callbacks = YOLOProject(folder / kind / "store"), {"on_train_batch_end": give_way}
+        result = project.unlearn(erased[kind], purge=True, callbacks=callbacks)
+        scores = {name: score["after"] for name, score in result.metrics["detector"].items()}
+        return result.models["detector"], scores
+
+    runs = in_turns(bare=bare, **{kind: partial(request, kind) for kind in erased})
+    (fresh, _), bare_clock, bare_processor = runs["bare"]
+    for kind in ("bare", *erased):
+        (_, scores), clock, processor = runs[kind]
+        shown = "  ".join(f"{n} {s:.3f}" for n, s in scores.items() if not n.startswith("mAP50-"))
+        print(
+            f"{kind:<6}  clock {clock:6.1f} s, {clock / bare_clock:.3f}x  "
+            f"processor {processor:6.1f} s, {processor / bare_processor:.3f}x  {shown}"
+        )
+    ours, theirs = (YOLO(path).model.state_dict() for path in (runs["plain"][0][0], fresh))
+    print(f"plain equals bare, bit for bit: {all(torch.equal(ours[k], theirs[k]) for k in theirs)}")
 
 
 def lookalikes(folder: Path, options: argparse.Namespace) -> None:
@@ -127,11 +186,52 @@ def lookalikes(folder: Path, options: argparse.Namespace) -> None:
         for content, own in zip(contents, turns, strict=True):
             copy = io.BytesIO()
             change(Image.open(io.BytesIO(content))).save(copy, "JPEG", quality=quality)
-            found += alike(own, appearance(copy.getvalue()))
+            found += alike(own, appearances([(name, copy.getvalue())])[name])
         print(f"{name}: {found} of {len(contents)} copies found")
     pairs = list(combinations(turns, 2))
     close = sum(alike(one, other[0]) for one, other in pairs)
     print(f"{close} of {len(pairs):,} pairs of different files look alike")
+
+
+def copies(folder: Path, options: argparse.Namespace) -> None:
+    """Both pictures of a pair are augmented, each with draws of its own, as in an export."""
+    draw = random.Random(1)
+
+    def cropped(image: Image.Image, most: float) -> Image.Image:
+        (width, height), cut = image.size, draw.uniform(0, most)
+        x, y = draw.uniform(0, cut * width), draw.uniform(0, cut * height)
+        return image.crop((x, y, x + width * (1 - cut), y + height * (1 - cut)))
+
+    def moved(image: Image.Image) -> Image.Image:
+        image = image.transpose(draw.choice(list(Image.Transpose)))
+        return cropped(image, 0.2).rotate(draw.uniform(-15, 15))
+
+    def relit(image: Image.Image) -> Image.Image:
+        image = ImageEnhance.Brightness(moved(image)).enhance(draw.uniform(0.75, 1.25))
+        return image.filter(ImageFilter.GaussianBlur(draw.uniform(0, 2.5)))
+
+    def cut_out(image: Image.Image) -> Image.Image:
+        image = moved(image)
+        for _ in range(3):
+            x, y = (draw.uniform(0, 0.9 * side) for side in image.size)
+            box = (x, y, x + image.width / 10, y + image.height / 10)
+            ImageDraw.Draw(image).rectangle(box, "black")
+        return image
+
+    def sheared(image: Image.Image) -> Image.Image:
+        image, (across, down) = moved(image), (draw.uniform(-0.25, 0.25) for _ in range(2))
+        return image.transform(image.size, Image.Transform.AFFINE, (1, across, 0, down, 1, 0))
+
+    def picture(path: Path, change: Callable[[Image.Image], Image.Image]) -> Picture | None:
+        change(Image.open(path)).resize((416, 416)).save(content := io.BytesIO(), "JPEG")
+        return Picture.of(content.getvalue())
+
+    paths = sorted(bccd(folder).rglob("*.jpg"))
+    for change in (moved, relit, cut_out, sheared, partial(cropped, most=0.5)):
+        pairs = ((picture(p, change), picture(p, change)) for p in draw.sample(paths, 50))
+        print(getattr(change, "__name__", "cropped"), Counter(compare(*pair) for pair in pairs))
+    others = ([picture(path, moved) for path in draw.sample(paths, 2)] for _ in range(100))
+    print("different photographs", Counter(compare(*pair) for pair in others))
 
 
 def generate(root: Path, count: int) -> Path:
@@ -178,8 +278,9 @@ def versions(folder: Path, options: argparse.Namespace) -> None:
     seconds: dict[str, list[float]] = {}
 
     def measure(name: str, work: Callable[[], T]) -> T:
-        result, clock, _ = timed(work)
-        seconds.setdefault(name, []).append(clock)
+        started = time.perf_counter()
+        result = work()
+        seconds.setdefault(name, []).append(time.perf_counter() - started)
         return result
 
     def opened() -> YOLOProject:
@@ -220,14 +321,15 @@ def versions(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (request, lookalikes, versions)}
+    cases = {case.__name__: case for case in (originals, requests, lookalikes, copies, versions)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("--epochs", type=int, default=25)
+    parser.add_argument("--epochs", type=int, default=18)
+    parser.add_argument("--folder", help="Where to work. By default, a temporary folder.")
     parser.add_argument("--images", type=int, default=100_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        cases[options.case](Path(folder).resolve(), options)
+        cases[options.case](Path(options.folder or folder).resolve(), options)
 
 
 if __name__ == "__main__":

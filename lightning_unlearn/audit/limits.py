@@ -30,6 +30,8 @@ def why_no_replay(receipt: dict[str, Any]) -> str | None:
         kinds = sorted({service["lineage"]["kind"] for service in exact})
         if not exact:
             return "The receipt claims no exact result: only the procedure is attested."
+        if "yolo" in kinds:
+            return "It needs a sound record, and YOLOProject.verify() or the option --replay."
         if set(kinds).isdisjoint(REPLAYED_KINDS):
             return f"A {some(kinds)} model cannot be replayed: the records are all there is."
     return None

@@ -1,10 +1,11 @@
 """``verify``: check a receipt or a certificate."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from lightning_unlearn.cli import yolo
 from lightning_unlearn.cli.id_options import IdOptions
 from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import (
@@ -12,6 +13,7 @@ from lightning_unlearn.cli.output import (
     JsonOption,
     print_answer,
 )
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.id_files import NamedIds
 
 app = typer.Typer()
@@ -47,13 +49,21 @@ def verify(
             "result. May be repeated.",
         ),
     ] = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Train a YOLO receipt's models again, and compare.")
+    ] = False,
+    start: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For --replay: your own copy of the pretrained weights."),
+    ] = None,
+    device: yolo.Device = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a receipt's signature and, with its store, the records behind it.
 
     Each check is reported as passed, failed, inconclusive or not run. The exit status is 1 if one
-    failed or was inconclusive. Replaying the training needs your module and data: use verify() in
-    Python, or the verify subcommand of UnlearnCLI.
+    failed or was inconclusive. Unless the model is YOLO's, replaying the training needs your module
+    and data: use verify() in Python, or the verify subcommand of UnlearnCLI.
 
     A receipt names nobody. To check whom it covers, give their ids or subjects. A certificate
     needs no store: give --public-key, and the --id or --subject that it should be for.
@@ -61,14 +71,15 @@ def verify(
     from lightning_unlearn import audit
 
     chosen = listed.read(ids) if ids or listed.given else NamedIds()
-    verification = audit.verify(
-        receipt,
-        store=store,
-        public_key=public_key,
-        ids=chosen.ids,
-        subjects=chosen.subjects,
-        require=require or (),
-    )
+    checks: dict[str, Any] = {"public_key": public_key, "require": require or ()}
+    checks |= {"ids": chosen.ids, "subjects": chosen.subjects}
+    if replay:
+        checks["require"] = [*checks["require"], "replay"]
+        verification = yolo.replay(receipt, store, start=start, device=device, **checks)
+    elif start or device:
+        raise UnlearnError("--start and --device are for a replay. Add --replay.")
+    else:
+        verification = audit.verify(receipt, store=store, **checks)
     print_answer(verification.to_dict(), verification, as_json=as_json)
     if not verification.ok:
         raise typer.Exit(CHECK_FAILED)

@@ -22,8 +22,10 @@ from lightning_unlearn.cli.output import (
 )
 from lightning_unlearn.cli.purge_options import PurgeRemoteOption
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.store import Store
 
 if TYPE_CHECKING:
+    from lightning_unlearn.audit import Verification
     from lightning_unlearn.integrations.yolo import Version, YOLOProject
 
 app = typer.Typer(
@@ -47,6 +49,18 @@ Roots = Annotated[
     list[Path] | None,
     typer.Option("--root", metavar="DIR", help="A further folder that the dataset may lead to."),
 ]
+Unrelated = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--unrelated",
+        metavar="IMAGE",
+        help="An image that only shares an erased upload's name. May be repeated.",
+    ),
+]
+RetrainUnknown = Annotated[
+    bool, _flag("--retrain-unknown", "Also retrain YOLO models whose verdict is unknown.")
+]
+Device = Annotated[str | None, typer.Option(help="In place of each YOLO model's own device.")]
 
 
 @app.command()
@@ -63,6 +77,7 @@ def version(
     drop_erased: Annotated[bool, _flag("--drop-erased", "Leave erased images out.")] = False,
     skip: Annotated[bool, _flag("--skip-unreadable", "Leave missing or corrupt ones out.")] = False,
     link: Annotated[bool, _flag("--link", "Hard-link the images, and copy none.")] = False,
+    unrelated: Unrelated = None,
     roots: Roots = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
@@ -88,7 +103,10 @@ def version(
     elif data is not None:
         with _chatter_to_stderr():
             made = project.version(
-                data, unreadable="skip" if skip else "raise", drop_erased=drop_erased
+                data,
+                unreadable="skip" if skip else "raise",
+                drop_erased=drop_erased,
+                unrelated=unrelated or (),
             )
         line = f"{made.name}: {_sizes(made)}. Train with data={made.data_yaml}"
         _answer(_describe(project, made) | {"data_yaml": made.data_yaml}, [line], as_json)
@@ -145,7 +163,9 @@ def trace(
     images, subjects = named(images, images_file), named(subjects, subjects_file)
     if (images_file or subjects_file) and not (images or subjects):
         empty = dict.fromkeys(("exposures", "images", "lookalikes", "unknown"), ())
-        print_answer({**empty, "hashes": {}}, id_options.NOTHING_TO_DO, as_json=as_json)
+        print_answer(
+            {**empty, "hashes": {}, "doubtful": {}}, id_options.NOTHING_TO_DO, as_json=as_json
+        )
         return
     found = project.trace(images, subjects=subjects, lookalikes=lookalikes)
     answer = {
@@ -154,9 +174,10 @@ def trace(
         "lookalikes": [vars(match) for match in found.lookalikes],
         "hashes": found.hashes,
         "unknown": found.unknown,
+        "doubtful": found.doubtful,
     }
     _answer(answer, [str(found)], as_json)
-    if check and (found.unknown or any(exposure.verdict != "clean" for exposure in found)):
+    if check and (found.unknown or found.doubtful or any(e.verdict != "clean" for e in found)):
         raise typer.Exit(CHECK_FAILED)
 
 
@@ -173,10 +194,9 @@ def unlearn(
     purge: Annotated[bool, _flag("--purge", "Delete the leftovers, in the source too.")] = False,
     purge_remote: PurgeRemoteOption = False,
     record: Annotated[bool, _flag("--record-unknown", "Bar images that no version has.")] = False,
-    retrain_unknown: Annotated[
-        bool, _flag("--retrain-unknown", "Also retrain models whose verdict is unknown.")
-    ] = False,
-    device: Annotated[str | None, typer.Option(help="In place of each model's own.")] = None,
+    unrelated: Unrelated = None,
+    retrain_unknown: RetrainUnknown = False,
+    device: Device = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
@@ -194,6 +214,7 @@ def unlearn(
             purge=purge,
             purge_remote=purge_remote,
             unknown="record" if record else "raise",
+            unrelated=unrelated or (),
             retrain_unknown=retrain_unknown,
             device=device,
         )
@@ -207,6 +228,23 @@ def unlearn(
     if dry_run and result.leftovers:
         lines += ["\nEvery leftover:", *(f"  {path}" for path in result.leftovers)]
     _answer(answer, lines, as_json)
+
+
+def project_in(store: Path) -> "YOLOProject | None":
+    """For ``serve`` and ``verify``, which take any store."""
+    entries = Store(store).records.others
+    return _open(store) if any(entry.kind == "yolo.version" for entry in entries) else None
+
+
+def replay(receipt: Path, store: Path | None, **options: Any) -> "Verification":
+    """What ``verify --replay`` does."""
+    if (project := project_in(store or receipt.absolute().parent.parent)) is None:
+        raise UnlearnError(
+            "--replay is for YOLO models, and the store has none. Other models need your module "
+            "and data: use verify() in Python, or the verify subcommand of UnlearnCLI."
+        )
+    with _chatter_to_stderr():
+        return project.verify(receipt, **options)
 
 
 def _chatter_to_stderr() -> AbstractContextManager[object]:
@@ -237,11 +275,11 @@ def _answer(answer: dict[str, Any], lines: list[str], as_json: bool) -> None:
 
 
 def _sizes(version: "Version") -> str:
-    return ", ".join(f"{count:,} {split}" for split, count in version.splits.items())
+    sizes = ", ".join(f"{count:,} {split}" for split, count in version.splits.items())
+    return f"{sizes} (first phase)" if version.first_phase else sizes
 
 
 def _describe(project: "YOLOProject", version: "Version") -> dict[str, Any]:
-    facts = {
-        key: getattr(version, key) for key in ("name", "digest", "created", "splits", "parent")
-    }
+    names = ("name", "digest", "created", "splits", "parent", "first_phase")
+    facts = {name: getattr(version, name) for name in names}
     return facts | {"models": [model.name for model in project.models(version)]}

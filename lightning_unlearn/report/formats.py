@@ -44,6 +44,18 @@ def roles(evaluation: Mapping[str, Any]) -> list[str]:
     return [role for role in ROLES if any(each[role] for each in evaluation["measurements"])]
 
 
+def scores(metrics: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+    """A service's scores before and after, with their change. Those of one class come last."""
+    rows = []
+    for name in sorted(metrics, key=lambda name: ("/" in name, name.split("/"))):
+        if isinstance(score := metrics[name], Mapping) and score.keys() == {"before", "after"}:
+            before, after = score["before"], score["after"]
+            cells = ["unknown" if value is None else f"{value:.3f}" for value in (before, after)]
+            change = "unknown" if None in (before, after) else f"{after - before:+.3f}"
+            rows.append((name, [*cells, change]))
+    return rows
+
+
 def moment(time: str) -> str:
     return datetime.fromisoformat(time).astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
 

@@ -1,4 +1,4 @@
-"""Everything that relies on Ultralytics' private names or patches it.
+"""Everything that relies on Ultralytics' or Pillow's private names, or patches them.
 
 ``tests/integrations/yolo/test_internals.py`` names what changed when an upgrade breaks one of
 these. Importing this module does not import Ultralytics.
@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from PIL import Image
 
 from lightning_unlearn.errors import UnlearnError, require
 
@@ -105,6 +108,13 @@ def pixel_caches(dataset: "UltralyticsDataset") -> list[tuple[str, Path]]:
 def opencv_flag(dataset: "UltralyticsDataset") -> int:
     """How a dataset decodes its images."""
     return getattr(dataset, "cv2_flag", _COLOUR)
+
+
+def grey_jpeg(content: bytes, size: tuple[int, int], shrink: int) -> np.ndarray:
+    """Call Pillow's decoder as ``draft`` sets it up. ``size`` must be that in the file's header."""
+    width, height = (-(-side // shrink) for side in size)
+    image = Image.frombytes("L", (width, height), content, "jpeg", ("L", "", shrink, 0))
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width)
 
 
 def keypoint_shape(records: list[dict[str, Any]]) -> list[int]:

@@ -1,58 +1,36 @@
 """The YOLO integration as its users see it."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from lightning_unlearn.errors import UnlearnError, require
 from lightning_unlearn.integrations.yolo._datasets.intake import Intake
+from lightning_unlearn.integrations.yolo._datasets.names import Subjects
 from lightning_unlearn.integrations.yolo._datasets.queries import Images, PathLike
-from lightning_unlearn.integrations.yolo._datasets.screen import Subjects
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog, Version
-from lightning_unlearn.integrations.yolo._request.options import Callbacks, RerunOptions
 from lightning_unlearn.integrations.yolo._request.result import YOLOResult
 from lightning_unlearn.integrations.yolo._request.trace import Trace, trace
 from lightning_unlearn.integrations.yolo._request.work import unlearn_images
 from lightning_unlearn.integrations.yolo._runs.imported_runs import import_run
-from lightning_unlearn.integrations.yolo._runs.recipes import KIND, YOLORecipe
+from lightning_unlearn.integrations.yolo._runs.options import Callbacks, RerunOptions
+from lightning_unlearn.integrations.yolo._runs.phases import Phases, Withdrawable
+from lightning_unlearn.integrations.yolo._runs.recipes import KIND
+from lightning_unlearn.integrations.yolo._runs.trained_models import TrainedModel, describe_model
 from lightning_unlearn.requests.driver import Erasure
-from lightning_unlearn.store import Model, Store
+from lightning_unlearn.store import Store
 from lightning_unlearn.store.record_writer import check_name
 
 if TYPE_CHECKING:
     from ultralytics.engine.model import Model as UltralyticsModel
     from ultralytics.engine.trainer import BaseTrainer
 
+    from lightning_unlearn.audit import Verification
+    from lightning_unlearn.integrations.yolo._request.queue import YOLOQueueResult
+    from lightning_unlearn.requests import UnlearnResult
+
 Tracked = TypeVar("Tracked", bound="UltralyticsModel")
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    """A recorded training.
-
-    Attributes:
-        name: ``detector``, or ``detector@1`` for an earlier training under that name.
-        state: ``current``, ``earlier``, ``unfinished``, ``replaced`` or ``retired``.
-        task: Ultralytics' task, such as ``detect`` or ``classify``.
-        version: The name of the dataset version that it was trained on.
-        weights: Its best checkpoint, or else its last.
-        parents: The recorded models whose weights it started or learnt from.
-        arguments: The arguments of its training, less those that are paths.
-        metrics: The scores of its final validation. An imported run has none.
-        inferred: Why its lineage is not certain, if it is not.
-    """
-
-    name: str
-    state: str
-    task: str
-    version: str
-    weights: Path
-    parents: list[str]
-    arguments: dict[str, Any]
-    metrics: dict[str, float]
-    inferred: str | None
 
 
 class YOLOProject:
@@ -91,7 +69,13 @@ class YOLOProject:
         return f"YOLOProject({str(self.store.path)!r})"
 
     def track(
-        self, model: Tracked, name: str | None = None, *, subjects: Subjects | None = None
+        self,
+        model: Tracked,
+        name: str | None = None,
+        *,
+        subjects: Subjects | None = None,
+        withdrawable: Withdrawable = False,
+        last_phase: Mapping[str, Any] | None = None,
     ) -> Tracked:
         """Record the model's trainings, validations and exports from now on.
 
@@ -99,20 +83,30 @@ class YOLOProject:
             model: An Ultralytics model, such as ``YOLO("yolo26n.pt")``.
             name: The model's name in the store. By default, the name of each run's folder.
             subjects: Whose each image is: by file name or path, or as a function of its path.
+            withdrawable: Images to keep for a short last phase of each training, so that a request
+                for them redoes only that phase: names or paths, a function of the path, or True
+                for every image that has a subject.
+            last_phase: Ultralytics' arguments that differ in that phase. By default it has a sixth
+                of the ``epochs``, a quarter of ``lr0`` and no warm-up.
 
         Returns:
             The same model. Its ``train`` now refuses erased images and weights that saw them.
 
         Raises:
             UnlearnError: If Ultralytics is not installed, ``model`` is not one of its models, or
-                the name is not allowed.
+                the name or the phases are not allowed.
         """
         require("ultralytics", extra="yolo", purpose="Training a YOLO model")
         from lightning_unlearn.integrations.yolo._runs.tracker import YOLOTracker
 
         if name is not None:
             check_name(name)
-        YOLOTracker(self._intake, name, subjects).attach(model)
+        phases = None
+        if withdrawable is not False and withdrawable is not None:
+            phases = Phases(withdrawable, subjects, last_phase)
+        elif last_phase is not None:
+            raise UnlearnError("last_phase= needs withdrawable=, to say which images wait for it.")
+        YOLOTracker(self._intake, name, subjects, phases).attach(model)
         return model
 
     def version(
@@ -123,6 +117,7 @@ class YOLOProject:
         subjects: Subjects | None = None,
         unreadable: Literal["raise", "skip"] = "raise",
         drop_erased: bool = False,
+        unrelated: Images = (),
     ) -> Version:
         """Record a dataset as it is now, unless a version has that content already.
 
@@ -132,6 +127,7 @@ class YOLOProject:
             subjects: Whose each image is: by file name or path, or as a function of its path.
             unreadable: Whether a missing or corrupt image is an error, or is left out.
             drop_erased: Leave erased images out, in place of refusing the dataset.
+            unrelated: The paths of files that only share an erased upload's name.
 
         Returns:
             The new version, or the earlier one with the same content.
@@ -143,7 +139,12 @@ class YOLOProject:
         if unreadable not in ("raise", "skip"):
             raise UnlearnError(f"unreadable={unreadable!r} is no option. Use 'raise' or 'skip'.")
         return self._intake.take(
-            os.fspath(data), task, subjects=subjects, unreadable=unreadable, drop_erased=drop_erased
+            os.fspath(data),
+            task,
+            subjects=subjects,
+            unreadable=unreadable,
+            drop_erased=drop_erased,
+            unrelated=unrelated,
         ).version
 
     def versions(self) -> list[Version]:
@@ -182,10 +183,10 @@ class YOLOProject:
         """
         live = self.store.models()
         if version is None:
-            return [self._describe(model) for model in live if model.kind == KIND]
+            return [describe_model(self.store, model) for model in live if model.kind == KIND]
         name = self._catalog.get(version).name
         return [
-            self._describe(model)
+            describe_model(self.store, model)
             for model in self.store.records.models.values()
             if model.kind == KIND
             and model.recipe["version"] == name
@@ -220,7 +221,8 @@ class YOLOProject:
         if name is not None:
             check_name(name)
         data, start = (Path(path) if path else None for path in (data, start))
-        return self._describe(import_run(self._intake, Path(run), name, data, start, subjects))
+        model = import_run(self._intake, Path(run), name, data, start, subjects)
+        return describe_model(self.store, model)
 
     def trace(self, images: Images = (), *, subjects: Any = (), lookalikes: bool = True) -> Trace:
         """Find images in every version, and get each model's verdict.
@@ -248,6 +250,7 @@ class YOLOProject:
         purge: bool = False,
         purge_remote: bool = False,
         unknown: Literal["raise", "record"] = "raise",
+        unrelated: Images = (),
         retrain_unknown: bool = False,
         trainer: "type[BaseTrainer] | None" = None,
         callbacks: Callbacks | None = None,
@@ -264,6 +267,7 @@ class YOLOProject:
             purge: Delete the leftovers, among them the images in the source dataset.
             purge_remote: Delete the recorded copies at URLs and in MLflow.
             unknown: ``"record"`` accepts images that no version holds, and bars them.
+            unrelated: Images that only share an upload's name with one that is erased.
             retrain_unknown: Also retrain the models whose verdict is ``unknown``.
             trainer: The trainer class, for models that were trained with one of your own.
             callbacks: Ultralytics callbacks by event, for each retraining.
@@ -286,18 +290,79 @@ class YOLOProject:
             purge_remote=purge_remote,
         )
         options = RerunOptions(retrain_unknown, trainer, callbacks or {}, device)
-        return unlearn_images(self._intake, erasure, options)
+        return unlearn_images(self._intake, erasure, options, unrelated)
 
-    def _describe(self, model: Model) -> TrainedModel:
-        recipe, lineage = YOLORecipe.of(self.store, model), self.store.lineage
-        return TrainedModel(
-            model.label,
-            model.state,
-            recipe.task,
-            recipe.version,
-            recipe.checkpoint(),
-            [parent.label for parent in lineage.parents(model)],
-            recipe.arguments,
-            recipe.metrics,
-            lineage.gap(model),
-        )
+    def serve(
+        self,
+        *,
+        dry_run: bool = False,
+        purge: bool = False,
+        purge_remote: bool = False,
+        retire_earlier: bool = False,
+        unrelated: Images = (),
+        retrain_unknown: bool = False,
+        trainer: "type[BaseTrainer] | None" = None,
+        callbacks: Callbacks | None = None,
+        device: str | None = None,
+    ) -> "YOLOQueueResult":
+        """Serve every request that waits in the store's queue, retraining each model once.
+
+        Args:
+            dry_run: Report what would be done, and change nothing.
+            purge: Delete the leftovers, among them the images in the source dataset.
+            purge_remote: Delete the recorded copies at URLs and in MLflow.
+            retire_earlier: Record as deleted the earlier trainings that saw the images.
+            unrelated: Images that only share an upload's name with one that is erased.
+            retrain_unknown: Also retrain the models whose verdict is ``unknown``.
+            trainer: The trainer class, for models that were trained with one of your own.
+            callbacks: Ultralytics callbacks by event, for each retraining.
+            device: In place of each model's original device.
+
+        Returns:
+            What happened to each model and request. One that cannot be served is reported there.
+
+        Raises:
+            UnlearnError: If an image in ``unrelated`` is unknown.
+        """
+        from lightning_unlearn.integrations.yolo._request.queue import serve_waiting
+
+        erasure = Erasure(dry_run=dry_run, purge=purge, purge_remote=purge_remote)
+        options = RerunOptions(retrain_unknown, trainer, callbacks or {}, device)
+        return serve_waiting(self._intake, erasure, options, unrelated, retire_earlier)
+
+    def verify(
+        self,
+        receipt: "PathLike | UnlearnResult",
+        *,
+        start: PathLike | None = None,
+        trainer: "type[BaseTrainer] | None" = None,
+        callbacks: Callbacks | None = None,
+        device: str | None = None,
+        **checks: Any,
+    ) -> "Verification":
+        """Check a receipt, and train its models again to see that they get the signed weights.
+
+        The training takes place in a temporary folder, and nothing is written to the store.
+
+        Args:
+            receipt: Its path, or the result that has it.
+            start: Your own copy of the untracked weights that the training started from.
+            trainer: The trainer class, for models that were trained with one of your own.
+            callbacks: The Ultralytics callbacks that the request was given.
+            device: In place of each model's original device.
+            **checks: ``public_key``, ``ids``, ``subjects``, ``stages``, ``seed`` and ``require``,
+                as for ``lightning_unlearn.verify``. Each training is one stage.
+
+        Returns:
+            The outcome of each check.
+
+        Raises:
+            UnlearnError: If the receipt or ``start`` cannot be read, or Ultralytics is missing.
+        """
+        require("ultralytics", extra="yolo", purpose="Replaying a YOLO model")
+        from lightning_unlearn.audit import verify
+        from lightning_unlearn.integrations.yolo._request.replay import YOLOReplay
+
+        options = RerunOptions(False, trainer, callbacks or {}, device)
+        replay = YOLOReplay(options, None if start is None else Path(start))
+        return verify(receipt, store=self.store, trainer=replay, **checks)

@@ -25,6 +25,8 @@ def project(tmp_path):
 def ultralytics():
     """The real library, less the charts, summaries and collections that dwarf a tiny run."""
     module = pytest.importorskip("ultralytics")
+    # Loggers that happen to be installed take seconds to import, also in a test's processes.
+    module.settings.update(sync=False, mlflow=False, tensorboard=False)
     with pytest.MonkeyPatch.context() as patch:
         for extra in SLOW_EXTRAS:
             patch.setattr(f"ultralytics.{extra}", lambda *arguments, **keywords: None)

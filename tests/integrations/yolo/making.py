@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from PIL import Image
+from PIL import Image, ImageOps
 
 SIZE = 32
 _BOX = "0.5 0.5 0.5 0.5"
@@ -133,3 +133,26 @@ def holders(needle, folder="."):
 
 def verdicts(project, *images, **keywords):
     return {found.model: found.verdict for found in project.trace(images, **keywords)}
+
+
+AUGMENTATIONS = {
+    "mirrored": ImageOps.mirror,
+    "cropped": lambda image: image.crop((10, 16, 86, 92)).resize(image.size),
+    "tilted": lambda image: image.rotate(14),
+    "dimmed": lambda image: image.rotate(-99).point(lambda value: value * 0.7),
+    "blank": lambda image: Image.new("RGB", image.size, "grey"),
+}
+
+
+def exported(root, upload, *augmentations, seed=None, split="train"):
+    """Copies of the upload as Roboflow names them. ``seed`` sets its picture apart."""
+    rng = np.random.default_rng(zlib.crc32((seed or upload).encode()))
+    coarse = Image.fromarray(rng.integers(0, 256, (10, 10, 3), np.uint8))
+    picture, paths = coarse.resize((96, 96), Image.Resampling.BICUBIC), []
+    for kind in augmentations:
+        tag = hashlib.sha256(f"{root}{seed}{kind}".encode()).hexdigest()[:32]
+        stem = f"{upload.replace('.', '_').replace(' ', '-')}.rf.{tag}"
+        write(Path(root, "labels", split, f"{stem}.txt"), label(upload))
+        paths.append(Path(root, "images", split, f"{stem}.jpg").resolve())
+        AUGMENTATIONS[kind](picture).save(paths[-1])
+    return paths

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lightning_unlearn import UnlearnError, UnlearnWarning
 from lightning_unlearn.integrations.yolo import YOLOProject
-from lightning_unlearn.integrations.yolo._datasets.images import appearance
+from lightning_unlearn.integrations.yolo._datasets.appearances import appearances
 from tests.integrations.yolo.making import contents, dataset, digest, holders, ndjson, photo, write
 
 FIRST = "d/images/train/train0.jpg"
@@ -149,7 +149,7 @@ def test_lookalikes_are_shown_and_never_erased_unasked(project):
     assert {Path(match.path).name for match in trace.lookalikes} == {"train0.jpg", "small.png"}
     with pytest.raises(UnlearnError, match=r"look alike.*train0\.jpg"):
         project.unlearn("chat.jpg")
-    bits = str(appearance(Path(FIRST).read_bytes())).encode()
+    bits = str(appearances([(FIRST, Path(FIRST).read_bytes())])[FIRST]).encode()
     assert holders(bits)
     result = project.unlearn("train0.jpg", purge=True)
     assert [Path(match.path).name for match in result.lookalikes] == ["small.png"]

@@ -9,8 +9,11 @@ from typing import Literal
 from lightning_unlearn.errors import UnlearnError, counted, some, warn
 from lightning_unlearn.integrations.yolo._datasets.copier import DatasetCopier
 from lightning_unlearn.integrations.yolo._datasets.layout import Manifest, PartPlacement
+from lightning_unlearn.integrations.yolo._datasets.names import Subjects
 from lightning_unlearn.integrations.yolo._datasets.parts import Part
-from lightning_unlearn.integrations.yolo._datasets.screen import Screen, Subjects
+from lightning_unlearn.integrations.yolo._datasets.queries import Images, hashes_of
+from lightning_unlearn.integrations.yolo._datasets.queued import queued_names
+from lightning_unlearn.integrations.yolo._datasets.screen import Screen
 from lightning_unlearn.integrations.yolo._datasets.sources import Inventory, list_dataset
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog, Version
 
@@ -48,10 +51,12 @@ class Intake:
         drop_erased: bool = False,
         copied_from: str | None = None,
         base: Path | None = None,
+        unrelated: Images = (),
     ) -> LocatedVersion:
         """``copied_from`` is the folder, archive or NDJSON that Ultralytics made ``data`` from."""
-        self.catalog.store.journal.refresh()
-        screen = Screen(self.catalog.store, subjects)
+        store, known = self.catalog.store, self.catalog.pool()
+        queued_names(self.catalog, known).record(store)
+        screen = Screen(store, known, subjects, hashes_of(self.catalog, known, unrelated))
         if version := self._version_at(data):
             return self._own(version, screen, drop_erased)
         inventory = list_dataset(data, task, self.roots, base)
@@ -63,6 +68,7 @@ class Intake:
                 copier.copy()
                 if not drop_erased:
                     screen.refuse_erased(data)
+                screen.warn_of_doubt()
                 _report_unreadable(copier, unreadable)
                 placements = [
                     PartPlacement(g.split, g.target, part.id) for g, part in copier.placed
@@ -80,6 +86,8 @@ class Intake:
             finally:
                 pool.sweep()
         screen.record_subjects()
+        # A waiting request may name an image that the store meets only now.
+        queued_names(self.catalog, pool).record(store)
         directories = [(group.directory, part) for group, part in copier.placed]
         return LocatedVersion(version, directories, screen.erased)
 
@@ -105,6 +113,7 @@ class Intake:
             purged |= {image for name, image in pairs if name is None}
         if not drop_erased:
             screen.refuse_erased(version.location)
+        screen.warn_of_doubt()
         gone = purged | set(screen.erased.values())
         version.require_intact(gone)
         screen.record_subjects()

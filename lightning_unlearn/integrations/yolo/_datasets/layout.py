@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo._datasets.copier import LARGE_SPLIT
 from lightning_unlearn.integrations.yolo._datasets.files import link_or_copy, read_bytes
 from lightning_unlearn.integrations.yolo._datasets.images import is_image, sha256
@@ -96,6 +97,34 @@ def build(folder: Path, manifest: Manifest, pool: Pool) -> None:
             if os.path.exists(f"{source}/{path}"):
                 place(f"{source}/{path}", f"{scratch}/{shelf.path(path)}")
     scratch.rename(folder)
+
+
+def copy_out(folder: Path, manifest: Manifest, pool: Pool) -> dict[str, str]:
+    """Build a version outside the store, which is only read. Returns each image's hash by path."""
+
+    def inside(name: str) -> Path:
+        if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise UnlearnError(f"The version's manifest names {name!r}, which is outside it.")
+        return path
+
+    def write(name: str, content: bytes) -> None:
+        inside(name).parent.mkdir(parents=True, exist_ok=True)
+        inside(name).write_bytes(content)
+
+    for name in manifest.folders:
+        inside(name).mkdir(parents=True, exist_ok=True)
+    for name, text in manifest.files.items():
+        write(name, text.encode())
+    images = {}
+    for shelf in manifest.shelves(pool):
+        read = pool.reader(shelf.part)
+        for path, digest in shelf.part.files_without().items():
+            if (content := read(path)) is None or sha256(content) != digest:
+                raise UnlearnError(f"The store's copy of {path!r} is missing or was changed.")
+            write(shelf.path(path), content)
+            if path.startswith("images/"):
+                images[str(inside(shelf.path(path)))] = digest
+    return images
 
 
 def _link(root: Path, name: str, folder: str) -> bool:

@@ -1,22 +1,20 @@
 """Resized, re-encoded, turned and augmented copies, found by perceptual hash and by name."""
 
-import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from tqdm import tqdm
 
-from lightning_unlearn.integrations.yolo._datasets.images import (
+from lightning_unlearn.integrations.yolo._datasets.appearances import (
     LOOKALIKE_BITS,
-    appearance,
+    appearances,
     turned_appearances,
 )
+from lightning_unlearn.integrations.yolo._datasets.names import is_exported, upload_of
 from lightning_unlearn.integrations.yolo._datasets.parts import Pool
 from lightning_unlearn.integrations.yolo._datasets.queries import Found
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog
-
-_ROBOFLOW = ".rf."
 
 
 @dataclass(frozen=True)
@@ -59,33 +57,25 @@ def lookalikes(catalog: Catalog, pool: Pool, found: Found, *, keep: bool) -> lis
     matches = {}
     for part, row in pool.holding(nearest):
         distance, like = nearest[image := part.images[row]]
-        place = os.path.join(part.places[0]["images"], part.names[row] or image)
+        place = part.path(part.names[row] or image)
         matches[image] = Lookalike(image, place, like, distance)
     return sorted(matches.values(), key=lambda match: (match.distance, match.path))
 
 
 def _turned(pool: Pool, found: Found) -> dict[str, list[int]]:
-    turns = {image: turned_appearances(path.read_bytes()) for image, path in found.files.items()}
-    lacking = found.hashes - turns.keys()
-    for part in pool.parts.values():
-        if not lacking.isdisjoint(part.images):
-            turns |= {image: turned_appearances(c) for image, c in pool.images(part, lacking)}
-            lacking -= turns.keys()
-    return turns
+    contents = {image: path.read_bytes() for image, path in found.files.items()}
+    contents |= pool.contents(found.hashes - contents.keys())
+    return {image: turned_appearances(content) for image, content in contents.items()}
 
 
 def _roboflow_siblings(pool: Pool, found: Found) -> Iterator[tuple[str, str]]:
-    """Roboflow names each augmented copy of ``a.jpg`` ``a_jpg.rf.<hash>.jpg``."""
+    """Those that have an image's upload's name, and were not found to be its copies."""
     named = found.hashes
-    names = [(path.name, image) for image, path in found.files.items()]
-    names += [(part.names[row] or "", part.images[row]) for part, row in pool.holding(named)]
-    uploads = {name.partition(_ROBOFLOW)[0].replace(".", "_"): image for name, image in names}
+    uploads = {upload_of(name): image for name, image in found.names(pool)}
     for part in pool.parts.values():
         for name, other in zip(part.names, part.images, strict=True):
-            if name and _ROBOFLOW in name and other not in named:
-                upload = name.partition(_ROBOFLOW)[0].replace(".", "_")
-                if upload in uploads:
-                    yield other, uploads[upload]
+            if name and is_exported(name) and other not in named and upload_of(name) in uploads:
+                yield other, uploads[upload_of(name)]
 
 
 def forget_appearances(catalog: Catalog, images: Collection[str]) -> None:
@@ -107,8 +97,9 @@ def _index(catalog: Catalog, pool: Pool, keep: bool) -> dict[str, int | None]:
     new: dict[str, int | None] = {}
     quiet = not (catalog.progress and lacking)
     for part in tqdm(lacking, "Perceptual hashes", unit=" parts", disable=quiet):
-        for image, content in pool.images(part, {i for i in part.images if i not in index}):
-            index[image] = new[image] = appearance(content)
+        hashes = appearances(pool.images(part, {i for i in part.images if i not in index}))
+        index |= hashes
+        new |= hashes
     if keep:
         _store(catalog, new)
     return index

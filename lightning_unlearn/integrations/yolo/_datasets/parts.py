@@ -17,7 +17,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.integrations.yolo._datasets.files import link_or_copy, read_json, write_json
+from lightning_unlearn.integrations.yolo._datasets.files import (
+    link_or_copy,
+    read_bytes,
+    read_json,
+    write_json,
+)
 from lightning_unlearn.integrations.yolo._datasets.images import sha256, stem
 from lightning_unlearn.store.files import explain_write_errors
 
@@ -51,6 +56,10 @@ class Part:
             if entry := column[row]:
                 files[f"{kind}/{stem(name)}{entry[_DIGEST_LENGTH:]}"] = entry[:_DIGEST_LENGTH]
         return files
+
+    def path(self, name: str) -> str:
+        """Where the image of that name was found."""
+        return os.path.join(self.places[0]["images"], name)
 
     def files_without(self, images: Collection[str] = ()) -> dict[str, str]:
         kept = (row for row, image in enumerate(self.images) if image not in images)
@@ -117,6 +126,12 @@ class Pool:
             if not wanted.isdisjoint(part.images):
                 yield from ((part, row) for row, i in enumerate(part.images) if i in wanted)
 
+    def paths(self, images: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Each of these images that is not purged, with each place where it was found."""
+        for part, row in self.holding(images):
+            if name := part.names[row]:
+                yield part.images[row], part.path(name)
+
     def add(self, part: Part, contents: Mapping[str, bytes | str], *, pack: bool = False) -> Part:
         """Keep a part's files, given as bytes or as a file to link to. ``save`` makes it last."""
         part.annotations = {kind: rows for kind, rows in part.annotations.items() if any(rows)}
@@ -181,17 +196,35 @@ class Pool:
                 pack.unlink(missing_ok=True)
         return directory
 
-    def images(self, part: Part, wanted: Collection[str]) -> Iterator[tuple[str, bytes]]:
-        """The hash and the bytes of each wanted image that is still there, without unpacking."""
-        pack = self.folder / f"{part.id}.pack"
+    def reader(self, part: Part) -> Callable[[str], bytes | None]:
+        """Gives a part's file by its path, or None if that is gone, without unpacking."""
+        pack, folder = self.folder / f"{part.id}.pack", f"{self.folder / part.id}/"
         packed = _unpacked(pack) if pack.exists() else {}
+
+        def read(path: str) -> bytes | None:
+            try:
+                return packed[path] if path in packed else read_bytes(folder + path)
+            except FileNotFoundError:
+                return None
+
+        return read
+
+    def images(self, part: Part, wanted: Collection[str]) -> Iterator[tuple[str, bytes]]:
+        """The hash and the bytes of each wanted image that is still there."""
+        read = self.reader(part)
         for image, name in zip(part.images, part.names, strict=True):
-            if name is None or image not in wanted:
-                continue
-            if content := packed.get(f"images/{name}"):
+            if name is not None and image in wanted and (content := read(f"images/{name}")):
                 yield image, content
-            elif (path := self.folder / part.id / "images" / name).is_file():
-                yield image, path.read_bytes()
+
+    def contents(self, images: Collection[str]) -> dict[str, bytes]:
+        """The bytes of those of these images that are still there, by hash."""
+        found: dict[str, bytes] = {}
+        lacking = set(images)
+        for part in self.parts.values():
+            if not lacking.isdisjoint(part.images):
+                found |= self.images(part, lacking)
+                lacking -= found.keys()
+        return found
 
     def _write(self, part: str, contents: Mapping[str, bytes | str], *, pack: bool) -> None:
         if pack:

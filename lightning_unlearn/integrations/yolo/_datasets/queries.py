@@ -3,16 +3,19 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.integrations.yolo._datasets.barred import barred_images
 from lightning_unlearn.integrations.yolo._datasets.images import CorruptImageError, image_id, sha256
+from lightning_unlearn.integrations.yolo._datasets.names import is_exported
 from lightning_unlearn.integrations.yolo._datasets.parts import Pool
-from lightning_unlearn.integrations.yolo._datasets.screen import barred_images
+from lightning_unlearn.integrations.yolo._datasets.photographs import Copies, Photographs
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog
+from lightning_unlearn.store import Store
 from lightning_unlearn.store.ids import distinct_ids
 
 PathLike = str | os.PathLike[str]
@@ -32,17 +35,55 @@ class Found:
     subjects: list[str] = field(default_factory=list)
     owned: list[str] = field(default_factory=list)
     """The hashes of the subjects' images."""
+    copies: Copies = field(default_factory=Copies)
+    """The other exported copies of all those photographs."""
 
     @property
     def ids(self) -> list[str]:
-        return list(dict.fromkeys(self.named.values()))
+        return list(dict.fromkeys([*self.named.values(), *self.copies.same]))
 
     @property
     def hashes(self) -> set[str]:
-        return {*self.named.values(), *self.owned}
+        return {*self.named.values(), *self.owned, *self.copies.same}
+
+    def names(self, pool: Pool) -> list[tuple[str, str]]:
+        """Each file name that one of the images has, with its hash."""
+        given = [(path.name, image) for image, path in self.files.items()]
+        held = ((part.names[row], part.images[row]) for part, row in pool.holding(self.hashes))
+        return [*given, *((name, image) for name, image in held if name)]
 
 
-def find(catalog: Catalog, pool: Pool, images: Images, subjects: Any) -> Found:
+def find_photographs(
+    catalog: Catalog, pool: Pool, images: Images, subjects: Any, unrelated: Collection[str] = ()
+) -> Found:
+    """The images with all of their copies. ``unrelated`` holds the hashes of some that are none."""
+    found = find(catalog, pool, images, subjects, unrelated)
+    found.copies = find_copies(catalog.store, pool, found, unrelated)
+    return found
+
+
+def find_copies(store: Store, pool: Pool, found: Found, unrelated: Collection[str]) -> Copies:
+    photographs = Photographs(store, pool, found.files)
+    copies = photographs.copies_of(found.names(pool), unrelated)
+    copies.same |= photographs.settled_copies(found.hashes)
+    return copies
+
+
+def hashes_of(catalog: Catalog, pool: Pool, unrelated: Images) -> set[str]:
+    if not (queries := _queries(unrelated)):
+        return set()
+    found = find(catalog, pool, queries, ())
+    if found.unmatched:
+        raise UnlearnError(
+            f"unrelated= names {some(found.unmatched)}, which no version holds. Give the path of "
+            "each file."
+        )
+    return found.hashes
+
+
+def find(
+    catalog: Catalog, pool: Pool, images: Images, subjects: Any, unrelated: Collection[str] = ()
+) -> Found:
     found = Found(subjects=distinct_ids(subjects, "subjects"))
     queries = _queries(images)
     if not queries and not found.subjects:
@@ -53,6 +94,7 @@ def find(catalog: Catalog, pool: Pool, images: Images, subjects: Any) -> Found:
     for entry in catalog.entries("purged"):
         for key, hashes in entry["names"].items():
             purged.setdefault(key, []).extend(hashes)
+    photographs = Photographs(catalog.store, pool)
     for query in queries:
         recorded = by_name[os.path.basename(query)]
         # A purged image keeps its claim, or a repeated request would erase a later namesake.
@@ -64,6 +106,10 @@ def find(catalog: Catalog, pool: Pool, images: Images, subjects: Any) -> Found:
                 found.files[image] = Path(query)
         elif match := _HASH.fullmatch(query):
             candidates = {originals.get(match[1].lower(), match[1].lower()): query}
+        elif os.path.basename(query) == query and not (
+            recorded or (candidates and is_exported(query))
+        ):
+            candidates = _uploads(photographs, query, candidates, unrelated)
         if len(candidates) > 1:
             choices = "".join(f"\n  {image}  {path}" for image, path in candidates.items())
             raise UnlearnError(
@@ -80,6 +126,21 @@ def find(catalog: Catalog, pool: Pool, images: Images, subjects: Any) -> Found:
         theirs = store.erasures.of_tokens(store.registry.tokens("sample", []), owners)
         found.owned = barred_images(store, pool, theirs)
     return found
+
+
+def _uploads(
+    photographs: Photographs, name: str, claims: dict[str, str], unrelated: Collection[str]
+) -> dict[str, str]:
+    """One image for each photograph that was uploaded under this name, with its path."""
+    erased = photographs.erased_exports_of(name)
+    firsts = {min(group) for group in erased if group.isdisjoint(claims)} | claims.keys()
+    placed = {*unrelated, *claims}.union(*erased)
+    for image in photographs.exports_of(name):
+        if image not in placed:
+            firsts.add(image)
+            own = Path(photographs.path(image)).name
+            placed |= photographs.copies_of([(own, image)], unrelated).same.keys()
+    return {image: photographs.path(image) for image in sorted(firsts)}
 
 
 def forget_names(catalog: Catalog, found: Found) -> None:

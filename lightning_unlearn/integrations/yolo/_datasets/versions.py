@@ -70,7 +70,8 @@ class Version:
         digest: SHA-256 of the manifest.
         created: When it was recorded.
         splits: The number of images in each split.
-        parent: The version that a request cut this one from.
+        parent: The version that this one was cut from, by a request or for a first phase.
+        first_phase: Whether it lacks the withdrawable images, for a training's first phase.
     """
 
     name: str
@@ -80,6 +81,7 @@ class Version:
     parent: str | None
     _catalog: "Catalog" = field(repr=False, compare=False)
     _blob: str = field(repr=False, compare=False)
+    first_phase: bool = field(default=False, kw_only=True)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -134,7 +136,10 @@ class Version:
         Raises:
             UnlearnError: If a split would be left empty, or the store cannot be written.
         """
-        hashes, pool = set(hashes), self._catalog.pool()
+        return self._cut(set(hashes), first_phase=self.first_phase)
+
+    def _cut(self, hashes: set[str], *, first_phase: bool) -> "Version":
+        pool = self._catalog.pool()
         with pool.locked():
             pool.sweep()
             require_splits_survive(self, pool, hashes)
@@ -144,7 +149,7 @@ class Version:
                 if (rest := pool.without(pool[placement.part], hashes))
             ]
             manifest = replace(self.manifest, placements=placements)
-            successor = self._catalog.add(pool, manifest, parent=self)
+            successor = self._catalog.add(pool, manifest, parent=self, first_phase=first_phase)
             successor._build(pool)
         return successor
 
@@ -205,6 +210,11 @@ class Version:
                 f"they were. If only {str(self.location)!r} is affected, delete that folder and "
                 "it is built again. To change data, edit the source and make a new version."
             )
+
+
+def cut_for_first_phase(version: Version, withdrawable: set[str]) -> Version:
+    """Such a version and its successors never stand for their dataset."""
+    return version._cut(withdrawable, first_phase=True)
 
 
 def images_in(version: Version, pool: Pool, hashes: set[str] | None = None) -> Iterator[Image]:
@@ -270,9 +280,14 @@ class Catalog:
                 entry["parent"],
                 self,
                 entry["manifest"],
+                first_phase=entry.get("first_phase", False),
             )
             for entry in self.entries("version")
         ]
+
+    def whole(self) -> list[Version]:
+        """Those that stand for their dataset."""
+        return [version for version in self.all() if not version.first_phase]
 
     def get(self, wanted: "Version | str | int") -> Version:
         name = wanted.name if isinstance(wanted, Version) else f"v{str(wanted).removeprefix('v')}"
@@ -296,7 +311,7 @@ class Catalog:
 
     def newest(self) -> list[Version]:
         """Each dataset's latest version. A cut of an older one does not displace it."""
-        in_order = sorted(self.all(), key=lambda version: int(self._root(version).name[1:]))
+        in_order = sorted(self.whole(), key=lambda version: int(self._root(version).name[1:]))
         return list({self.origin(version): version for version in in_order}.values())
 
     def _root(self, version: Version) -> Version:
@@ -309,6 +324,7 @@ class Catalog:
         *,
         parent: Version | None = None,
         source: dict[str, Any] | None = None,
+        first_phase: bool = False,
     ) -> Version:
         """Record a version, or find the one that has the same content and names."""
         parts = [pool[placement.part] for placement in manifest.placements]
@@ -316,7 +332,7 @@ class Catalog:
         names = json.dumps([name for part in parts for name in part.names])
         # After a readmission, content that was purged from a version can come back as a new one.
         epoch = len(self.store.records.readmissions)
-        identity = self._keyed(f"{epoch} {digest} {sha256(names.encode())}")
+        identity = self._keyed(f"{epoch} {digest} {sha256(names.encode())}{' first' * first_phase}")
         pool.save()
         journal = self.store.journal
         with journal.transaction():
@@ -338,6 +354,7 @@ class Catalog:
                     identity=identity,
                     splits=splits,
                     parent=parent.name if parent else None,
+                    first_phase=first_phase,
                     manifest=journal.ledger.put(json.dumps(vars(manifest)).encode()),
                 )
             if source and (name, source) not in self.sources():

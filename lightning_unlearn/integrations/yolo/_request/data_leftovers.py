@@ -11,7 +11,9 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo._datasets.images import is_image
+from lightning_unlearn.integrations.yolo._datasets.names import is_exported
 from lightning_unlearn.integrations.yolo._datasets.parts import Pool
+from lightning_unlearn.integrations.yolo._datasets.photographs import Photographs
 from lightning_unlearn.integrations.yolo._datasets.queries import Found
 from lightning_unlearn.integrations.yolo._datasets.sources.data_yaml import (
     annotation_directories,
@@ -25,6 +27,7 @@ from lightning_unlearn.integrations.yolo._datasets.sources.inventory import (
 )
 from lightning_unlearn.integrations.yolo._datasets.sources.ndjson import image_path
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog
+from lightning_unlearn.integrations.yolo._request.pixel_caches import caches_of
 from lightning_unlearn.store import Leftover
 from lightning_unlearn.store.files import file_digest, remove_half_written, write_atomically
 
@@ -55,7 +58,10 @@ class DataLeftovers:
         self._catalog, self._pool, self._images = catalog, pool, found.hashes
         self._sources = [source for _, source in catalog.sources()]
         self._rows = list(pool.holding(self._images))
+        self._given = list(found.files.values())
         self._digests = set(self._images)
+        self.misplaced_caches: list[Path] = []
+        """After ``find``, the pixel caches that hold an erased picture under another's name."""
         self._sizes = {part.sizes[row] for part, row in self._rows}
         self._sizes |= {path.stat().st_size for path in found.files.values()}
         for part, _ in self._rows:
@@ -92,6 +98,9 @@ class DataLeftovers:
         directories |= set(map(Path, self._annotations)) | {image.parent for image in outside}
         directories |= {file.parent for file in files}
         directories |= {Path(d) for kinds in self._annotations.values() for _, d in kinds}
+        named = {*files, *inside}
+        self.misplaced_caches = sorted(set(self._pixel_caches(outside)) - named)
+        files += self.misplaced_caches
         caches = _caches(directories, [*outside, *self._recorded_paths(), *copies])
         # A link goes before its target, whose content is what identifies it.
         paths = sorted({*files, *inside, *caches}, key=lambda path: (not path.is_symlink(), path))
@@ -100,7 +109,7 @@ class DataLeftovers:
             for path in paths
             if path.is_file()
         ]
-        return [*leftovers, *self._mentions(outside), *self._containers()]
+        return [*leftovers, *self._mentions(outside), *self._containers(), *self._new_exports()]
 
     def _copied_folders(self) -> Iterator[Path]:
         for source in self._sources:
@@ -114,16 +123,35 @@ class DataLeftovers:
 
     def _in_sources(self) -> set[Path]:
         """The images by their content, and the paths of those that were deleted by hand."""
-        directories = {directory for source in self._sources for directory in source["directories"]}
-        directories |= {directory for copy in self._copies for directory, _, _ in os.walk(copy)}
         images = set()
-        for directory in filter(os.path.isdir, directories):
+        for directory in self._source_directories():
             with os.scandir(directory) as entries:
                 for entry in entries:
                     fits = entry.is_file() and entry.stat().st_size in self._sizes
                     if fits and is_image(entry.name) and file_digest(Path(entry)) in self._digests:
                         images |= {Path(entry), Path(entry).resolve()}
         return images | {path for path in self._recorded_paths() if not path.exists()}
+
+    def _source_directories(self) -> list[str]:
+        directories = {directory for source in self._sources for directory in source["directories"]}
+        directories |= {directory for copy in self._copies for directory, _, _ in os.walk(copy)}
+        return sorted(filter(os.path.isdir, directories))
+
+    def _pixel_caches(self, outside: set[Path]) -> Iterator[Path]:
+        """By their content, in the sources and beside the store's copies."""
+        pool = self._pool
+        directories = set(map(Path, self._source_directories()))
+        for version in filter(lambda version: version.location.exists(), self._catalog.all()):
+            shelves = version.manifest.shelves(pool)
+            directories |= {(version.location / shelf.directory).resolve() for shelf in shelves}
+
+        def contents() -> Iterator[bytes]:
+            held = pool.contents(self._images)
+            yield from held.values()
+            if len(held) < len(self._images):
+                yield from (p.read_bytes() for p in (*self._given, *outside) if p.is_file())
+
+        return caches_of(contents(), directories)
 
     def _recorded_paths(self) -> Iterator[Path]:
         for part, row in self._rows:
@@ -184,6 +212,18 @@ class DataLeftovers:
         for source in self._holders():
             if os.path.isfile(container := source["copied_from"] or ""):
                 yield Leftover(Path(container), None)
+
+    def _new_exports(self) -> Iterator[Leftover]:
+        """Copies that an export has put in a source since. No version has them, so they stay."""
+        photographs = Photographs(self._catalog.store, self._pool)
+        recorded = {name for part in self._pool.parts.values() for name in part.names}
+        for directory in self._source_directories():
+            for name in filter(is_exported, sorted(os.listdir(directory))):
+                path = Path(directory, name)
+                if name not in recorded and is_image(name) and path.is_file():
+                    is_like = photographs.likeness(name, "", path.read_bytes) != "different"
+                    if is_like and file_digest(path) not in self._digests:
+                        yield Leftover(path, None)
 
     def _holders(self) -> list[dict[str, Any]]:
         """The sources that held one of the images."""

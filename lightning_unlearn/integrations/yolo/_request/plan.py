@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo._datasets.barred import barred_images
 from lightning_unlearn.integrations.yolo._datasets.parts import Pool
-from lightning_unlearn.integrations.yolo._datasets.screen import barred_images
 from lightning_unlearn.integrations.yolo._datasets.versions import (
     Catalog,
     Version,
@@ -13,9 +13,8 @@ from lightning_unlearn.integrations.yolo._datasets.versions import (
     needs_successor,
     require_splits_survive,
 )
-from lightning_unlearn.integrations.yolo._request.options import RerunOptions
+from lightning_unlearn.integrations.yolo._runs.options import RerunOptions
 from lightning_unlearn.integrations.yolo._runs.recipes import (
-    OWN_TRAINERS,
     SourceWeights,
     YOLORecipe,
     file_role,
@@ -85,9 +84,8 @@ class Planner:
             require_splits_survive(version, self._pool, gone)
             version.require_intact(gone)
         stale = [v for v in versions if v.name in needed and needs_successor(v, self._pool, gone)]
-        return YOLOPlan(
-            cycle.erased, gone, list(self._models.values()), stale, bool(cycle.subjects)
-        )
+        by_subject = bool(len(cycle.own.subject_tokens))
+        return YOLOPlan(cycle.erased, gone, list(self._models.values()), stale, by_subject)
 
     def _holds(self, version: Version, images: set[str]) -> bool:
         return any(images_in(version, self._pool, images))
@@ -112,13 +110,8 @@ class Planner:
         if not model.live:
             return f"it was {model.state}"
         recipe = YOLORecipe.of(self._store, model)
-        if recipe.obstacle:
-            return recipe.obstacle
-        if recipe.trainer and not recipe.trainer.startswith(OWN_TRAINERS):
-            # A script's classes live in __main__ only while it runs, so the module is left out.
-            trainer = recipe.trainer.rpartition(":")[2]
-            if trainer != getattr(self._options.trainer, "__qualname__", None):
-                return f"its trainer, {trainer}, was not given as trainer="
+        if obstacle := recipe.obstacle or self._options.lacks_trainer(recipe):
+            return obstacle
         for role, weights in recipe.weights.items():
             parents = [self._lineage.model(number) for number in weights.parents]
             if not any(map(self._is_tainted, parents)):

@@ -1,7 +1,6 @@
 """One recorded training, repeated on a clean version from clean weights."""
 
 import shutil
-from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from itertools import count
@@ -11,31 +10,31 @@ from typing import Any
 import torch
 from ultralytics import YOLO
 from ultralytics.nn.tasks import BaseModel
-from ultralytics.utils import DEFAULT_CFG_DICT
-from ultralytics.utils.callbacks import get_default_callbacks
 
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.integrations.yolo import internals
 from lightning_unlearn.integrations.yolo._datasets.files import explain_full_disk
 from lightning_unlearn.integrations.yolo._datasets.intake import Intake
 from lightning_unlearn.integrations.yolo._datasets.versions import Version
-from lightning_unlearn.integrations.yolo._request.options import RerunOptions
 from lightning_unlearn.integrations.yolo._request.plan import YOLOPlan, is_tainted
 from lightning_unlearn.integrations.yolo._runs import library
+from lightning_unlearn.integrations.yolo._runs.checkpoints import read_checkpoint
+from lightning_unlearn.integrations.yolo._runs.environment import differences
 from lightning_unlearn.integrations.yolo._runs.exports import export_and_record
 from lightning_unlearn.integrations.yolo._runs.metrics import measure
+from lightning_unlearn.integrations.yolo._runs.options import RerunOptions
 from lightning_unlearn.integrations.yolo._runs.origins import marks_of, tensors_of, weights_digest
 from lightning_unlearn.integrations.yolo._runs.recipes import (
     KIND,
     START,
-    TEACHER,
     SourceWeights,
     YOLORecipe,
+    first_phase_of,
     keep_checkpoint,
-    kept_checkpoint,
 )
 from lightning_unlearn.integrations.yolo._runs.recorder import YOLORecorder
 from lightning_unlearn.integrations.yolo._runs.run_records import verified_checkpoint
+from lightning_unlearn.integrations.yolo._runs.training import kept_weights, trainer_for
 from lightning_unlearn.requests import Service
 from lightning_unlearn.store import Model
 
@@ -64,6 +63,9 @@ class Rerun:
             notes=[],
             imported=False,
         )
+        if self._old.imported and (path := verified_checkpoint(store, model)):
+            # The first release did not do this on import.
+            recipe.settle(read_checkpoint(path))
         modules = {role: self._clean_weights(recipe, role) for role in recipe.weights}
         with store.journal.transaction():
             draft = store.recording.begin_model(
@@ -83,8 +85,10 @@ class Rerun:
                 store.journal.refresh()
                 draft = store.lineage.model(draft.id)
                 self._compare(draft)
+            self._note_changes(draft, recipe.arguments.get("batch"))
             visits = version.splits["train"] * _epochs(directory)
-            service.samples_retrained = service.samples_full = visits
+            service.samples_full += visits - service.samples_retrained
+            service.samples_retrained = visits
             service.weights_after = store.lineage.runs(draft)[0].weights
             service.details["version"] = {"name": version.name, "digest": version.digest}
             self._export(draft)
@@ -101,8 +105,7 @@ class Rerun:
         store, weights = self._store, recipe.weights[role]
         parents = [store.lineage.model(number) for number in weights.parents]
         if not any(is_tainted(store, parent, self._plan.erased) for parent in parents):
-            with library.as_file(kept_checkpoint(store, self._model, role), role) as kept:
-                return library.load_weights(kept, weights.name)
+            return kept_weights(store, self._model, role, weights.name)
         parent = store.lineage.latest(parents[0])
         path = verified_checkpoint(store, parent, weights.checkpoint)
         if path is None:
@@ -131,34 +134,10 @@ class Rerun:
         return module
 
     def _train(self, draft: Model, recipe: YOLORecipe, modules: dict[str, BaseModel]) -> None:
-        known = DEFAULT_CFG_DICT.keys() | {"augmentations"}
-        arguments = {key: value for key, value in self._arguments(recipe).items() if key in known}
-        arguments |= {
-            "model": recipe.architecture.get("yaml_file") or "model.yaml",
-            "data": str(self._version.data_yaml),
-            "save_dir": recipe.directory,
-        }
-        callbacks = get_default_callbacks()
-        for event, given in self._options.callbacks.items():
-            callbacks[event] += [given] if callable(given) else given
-        kind = library.own_trainer(recipe.task, recipe.trainer) or self._options.trainer
-        assert kind is not None, "The plan refuses a model whose trainer was not given."
-        with ExitStack() as files:
-            if TEACHER in modules:
-                teacher = library.as_file(library.as_checkpoint(modules[TEACHER]), TEACHER)
-                arguments["distill_model"] = str(files.enter_context(teacher))
-            trainer = internals.new_trainer(kind, arguments, callbacks)
+        with trainer_for(recipe, self._version.data_yaml, modules, self._options) as trainer:
             hashes = self._intake.locate(self._version).hashes()
             YOLORecorder(self._store, draft.id, hashes).attach(trainer)
-            # The same two ways as in model.train(), which draw the same random numbers.
-            trainer.model = deepcopy(recipe.architecture)
-            if START in modules:
-                trainer.model = trainer.get_model(weights=modules[START], cfg=trainer.model)
             trainer.train()
-
-    def _arguments(self, recipe: YOLORecipe) -> dict[str, Any]:
-        device = self._options.device
-        return recipe.arguments | ({} if device is None else {"device": device})
 
     def _compare(self, draft: Model) -> None:
         """Scores before and after, on the same validation images where that is possible."""
@@ -170,8 +149,10 @@ class Rerun:
             try:
                 if path is None:
                     raise UnlearnError("The old weights are gone.")
-                weights, data = library.load_weights(path, label), self._version.data_yaml
-                before = measure(weights, new.checkpoint(), data, self._arguments(new))
+                weights, data = read_checkpoint(path).tensors, self._version.data_yaml
+                before = measure(
+                    weights, new.checkpoint(), data, self._options.applied_to(new.arguments)
+                )
             except UnlearnError:
                 self._service.notes.append(
                     f"{label}: its old weights could not be validated again, so any scores "
@@ -181,6 +162,21 @@ class Rerun:
             name: {"before": before.get(name), "after": after}
             for name, after in new.metrics.items()
         }
+
+    def _note_changes(self, draft: Model, batch: Any) -> None:
+        """The new weights are as exact, but a training under the old conditions gives others."""
+        store, now, changes = self._store, draft.recipe["environment"], []
+        for earlier in filter(None, (self._model, first_phase_of(store, draft))):
+            changes.append(differences(earlier.recipe.get("environment", {}), now))
+        if (used := YOLORecipe.of(store, draft).arguments["batch"]) != batch:
+            changes.append(f"the batch size is {used} but was given as batch={batch}")
+        if changed := "; ".join(dict.fromkeys(filter(None, changes))):
+            note = (
+                f"{self._service.name}: the environment has changed: {changed}. The new weights "
+                "never saw the images, but a training in the old one would give other bits."
+            )
+            self._service.notes.append(note)
+            warn(note)
 
     def _export(self, draft: Model) -> None:
         new = YOLORecipe.of(self._store, draft)

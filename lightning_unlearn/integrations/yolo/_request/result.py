@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lightning_unlearn.integrations.yolo._datasets.lookalikes import Lookalike
 from lightning_unlearn.integrations.yolo._datasets.versions import Version
 from lightning_unlearn.requests import UnlearnResult
+
+_ASSUMED = (
+    "assumed: the dataset lacks the images, and nothing shows that they had no other way into the "
+    "weights, such as tuned arguments or predicted labels."
+)
 
 
 @dataclass(repr=False)
@@ -20,6 +26,7 @@ class YOLOResult(UnlearnResult):
         models: The new weights of each retrained model. In a dry run, None for each.
         exports: The exports that were made again, by model.
         lookalikes: Possible copies of the images, which were not erased.
+        images: Where the erased images were found, with each photograph's exported copies.
     """
 
     version: Version | None = None
@@ -27,6 +34,11 @@ class YOLOResult(UnlearnResult):
     models: dict[str, Path | None] = field(default_factory=dict)
     exports: dict[str, list[Path]] = field(default_factory=dict)
     lookalikes: list[Lookalike] = field(default_factory=list)
+    images: list[Path] = field(default_factory=list, kw_only=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles lack this.
+        super().__setstate__({"images": []} | state)
 
     def rows(self) -> list[tuple[str, list[str]]]:
         """Lay the result out as it is printed.
@@ -43,14 +55,22 @@ class YOLOResult(UnlearnResult):
             for model, metrics in self.metrics.items()
             for name, score in metrics.items()
         ]
+        # A dry run is there to be checked, so it shows every image.
+        shown = self.images if self.status == "planned" else self.images[:8]
+        more = [f"and {len(self.images) - 8:,} more"] if len(shown) < len(self.images) else []
         own = [
+            ("Images", [*map(str, shown), *more]),
             ("Versions", versions),
             ("Models", [f"{name}: {path or 'to retrain'}" for name, path in self.models.items()]),
             ("Exports", [str(path) for paths in self.exports.values() for path in paths]),
             ("Metrics", scores),
             ("Lookalikes", [f"{match.path} ({match.hash})" for match in self.lookalikes[:8]]),
         ]
-        common = [row for row in super().rows() if row[0] != "Metrics"]
+        common = [
+            (title, [_ASSUMED] if title == "Isolation" else lines)
+            for title, lines in super().rows()
+            if title != "Metrics"
+        ]
         cut = next(at for at, (title, _) in enumerate(common) if title == "Cost") + 1
         return [*common[:cut], *(row for row in own if row[1]), *common[cut:]]
 

@@ -22,6 +22,9 @@ class CheckpointContent:
     metrics: dict[str, float]
     tensors: dict[str, np.ndarray]
     """The floating-point entries of the model's ``state_dict``."""
+    epochs: int
+    """How many its run had finished, or 0 if it does not say."""
+    ultralytics: str | None
 
 
 def read_checkpoint(path: Path) -> CheckpointContent:
@@ -37,6 +40,8 @@ def read_checkpoint(path: Path) -> CheckpointContent:
                 architecture=_plain(model.get("yaml") or {}),
                 metrics=_plain(content.get("train_metrics") or {}),
                 tensors=_tensors(model, ""),
+                epochs=len((content.get("train_results") or {}).get("epoch", ())),
+                ultralytics=_plain(content.get("version")),
             )
     except Exception as error:  # A damaged or foreign pickle can fail in any way.
         raise UnlearnError(

@@ -1,13 +1,12 @@
 """Runs from before tracking. Their files name no image, so their lineage is inferred."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.yolo._datasets.intake import Intake
-from lightning_unlearn.integrations.yolo._datasets.screen import Subjects
+from lightning_unlearn.integrations.yolo._datasets.names import Subjects
 from lightning_unlearn.integrations.yolo._datasets.sources.data_yaml import load_yaml
 from lightning_unlearn.integrations.yolo._runs.checkpoints import read_checkpoint
 from lightning_unlearn.integrations.yolo._runs.origins import ancestors, has_had, weights_digest
@@ -28,8 +27,6 @@ from lightning_unlearn.integrations.yolo._runs.run_records import (
 )
 from lightning_unlearn.store import Model, Store
 
-# Ultralytics evaluates an architecture's activation as Python.
-_PLAIN_ACTIVATION = re.compile(r"(torch\.)?nn\.\w+\(([\d\s.,=-]|inplace|True|False)*\)")
 _RTDETR_TRAINER = "ultralytics.models.rtdetr.train:RTDETRTrainer"
 
 
@@ -57,6 +54,8 @@ def import_run(
         arguments = checkpoint.arguments
         recipe.notes.append("It has no args.yaml, so optimizer=auto cannot be told apart.")
     _complete(recipe, arguments, path)
+    recipe.settle(checkpoint)
+    environment = {"ultralytics": checkpoint.ultralytics} if checkpoint.ultralytics else {}
     checkpoints = _starting_weights(store, recipe, arguments, start)
 
     data = data or found_above(arguments.get("data"), directory)
@@ -77,7 +76,7 @@ def import_run(
         model = store.recording.begin_model(
             name or default_name(store, directory),
             KIND,
-            recipe=recipe.entry(store),
+            recipe=recipe.entry(store) | {"environment": environment},
             parents=recipe.parents(),
             gap=recipe.gap(),
         )
@@ -116,13 +115,10 @@ def _complete(recipe: YOLORecipe, arguments: dict[str, Any], path: Path) -> None
         "It was imported: its images were inferred, and weights put in with load() or by a "
         "callback are unknown and not used again."
     )
-    activation = recipe.architecture.get("activation")
     if "backbone" not in recipe.architecture:
         recipe.obstacle = "its checkpoint does not describe its architecture"
-    elif activation and not _PLAIN_ACTIVATION.fullmatch(str(activation)):
-        recipe.obstacle = "its architecture's 'activation' is code"
-    elif arguments.get("augmentations"):
-        recipe.obstacle = "its 'augmentations' name code to run"
+    else:
+        recipe.obstacle = recipe.names_code()
     if "RTDETRDecoder" in str(recipe.architecture.get("head")):
         recipe.trainer = _RTDETR_TRAINER
 

@@ -2,25 +2,25 @@
 
 import io
 import os
-import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import ultralytics
 from torch.utils.data import Dataset
+from ultralytics.cfg import get_cfg
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn.tasks import BaseModel, torch_safe_load
 from ultralytics.utils import RANK
 from ultralytics.utils.patches import imread
 from ultralytics.utils.torch_utils import unwrap_model
 
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.integrations.yolo import internals
 from lightning_unlearn.integrations.yolo._runs.recipes import OWN_TRAINERS
 from lightning_unlearn.store.files import explain_write_errors
@@ -45,23 +45,39 @@ def own_trainer(task: str, name: str | None) -> type[BaseTrainer] | None:
     return getattr(import_module(module), attribute)
 
 
-def stale_pixel_caches(dataset: Dataset) -> Iterator[Path]:
+def check_arguments(arguments: dict[str, Any], keyword: str) -> None:
+    try:
+        get_cfg(overrides=dict(arguments))
+    except (SyntaxError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UnlearnError(
+            f"Ultralytics does not accept {keyword}={arguments!r}: {cause}"
+        ) from error
+
+
+def refuse_stale_caches(*datasets: Dataset) -> None:
+    if stale := [str(path) for dataset in datasets for path in _stale_pixel_caches(dataset)]:
+        raise UnlearnError(
+            f"Ultralytics would read {some(stale)}, which cache other pictures than the images "
+            "beside them, so what the model sees could not be traced. Delete those files."
+        )
+
+
+def _stale_pixel_caches(dataset: Dataset) -> Iterator[Path]:
     """The ``.npy`` files that Ultralytics would read in place of an image that they are not of.
 
-    It compares modification times, which moving an older file over an image defeats.
+    It trusts any that is no older than its image, and copying a folder can make them all so.
     """
     for image, cache in internals.pixel_caches(dataset):
-        if not os.path.exists(cache):
+        if not os.path.exists(cache) or os.stat(cache).st_mtime < os.stat(image).st_mtime:
             continue
-        status = os.stat(image)
-        if status.st_mtime <= os.stat(cache).st_mtime <= status.st_ctime:
-            pixels = imread(image, internals.opencv_flag(dataset))
-            try:
-                cached = np.load(cache)
-            except (ValueError, EOFError):  # Ultralytics replaces a damaged one.
-                continue
-            if cached.shape[2:] == pixels.shape[2:] and not np.array_equal(cached, pixels):
-                yield cache
+        pixels = np.atleast_3d(imread(image, internals.opencv_flag(dataset)))
+        try:
+            cached = np.atleast_3d(np.load(cache))
+        except (ValueError, EOFError):  # Ultralytics replaces a damaged one.
+            continue
+        if cached.shape[2] == pixels.shape[2] and not np.array_equal(cached, pixels):
+            yield cache
 
 
 def as_checkpoint(model: BaseModel) -> bytes:
@@ -94,12 +110,3 @@ def load_weights(path: Path, name: str) -> BaseModel:
             "classes of your own, allow them with torch.serialization.add_safe_globals([...])."
         ) from error
     return student_of(content.get("ema") or content["model"]).float().eval()
-
-
-def environment() -> dict[str, str | int]:
-    return {
-        "ultralytics": ultralytics.__version__,
-        "torch": str(torch.__version__),
-        "machine": platform.machine(),
-        "threads": torch.get_num_threads(),
-    }

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from ultralytics import YOLO
 from ultralytics.engine.validator import BaseValidator
-from ultralytics.nn.tasks import BaseModel
 
+from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.integrations.yolo._runs.origins import Tensors
 from lightning_unlearn.store.files import scratch_folder
 
 _SHARED_WITH_TRAINING = (
@@ -41,11 +42,15 @@ def scores_of(validator: BaseValidator) -> dict[str, float]:
 
 
 def measure(
-    weights: BaseModel, like: Path, data: Path, arguments: dict[str, Any]
+    tensors: Tensors, like: Path, data: Path, arguments: dict[str, Any]
 ) -> dict[str, float]:
-    """Validate ``weights`` as the training that wrote the checkpoint ``like`` did."""
+    """Validate ``tensors`` in the model, and as the training, that wrote the file ``like``."""
     model, scores = YOLO(like), {}
-    model.model = weights
+    own = {name: t for name, t in model.model.state_dict().items() if t.is_floating_point()}
+    if {n: t.shape for n, t in own.items()} != {n: t.shape for n, t in tensors.items()}:
+        raise UnlearnError("The weights are of another architecture.")
+    for name, tensor in own.items():
+        tensor.copy_(torch.from_numpy(tensors[name].astype("float32")))
     model.add_callback("on_val_end", lambda validator: scores.update(scores_of(validator)))
     settings = {key: arguments[key] for key in _SHARED_WITH_TRAINING if key in arguments}
     doubled = model.task not in ("obb", "semantic", "depth")

@@ -33,7 +33,8 @@ def fingerprints(tensors: Tensors) -> dict[str, str]:
     marks = {}
     for name, tensor in tensors.items():
         values = np.ascontiguousarray(tensor, np.float16).reshape(-1)
-        if len(set(values[:256].tolist())) >= _LEAST_DISTINCT_VALUES:
+        # The first few values nearly always settle it.
+        if any(len(set(values[:n].tolist())) >= _LEAST_DISTINCT_VALUES for n in (12, 256)):
             marks[name] = hashlib.sha256(values.data).hexdigest()
     return marks
 

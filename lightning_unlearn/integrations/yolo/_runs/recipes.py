@@ -1,6 +1,7 @@
 """What is kept of a training so that it can be repeated."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from lightning_unlearn.integrations.yolo._runs.checkpoints import CheckpointContent
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.store import Model, Store
 
@@ -18,7 +20,9 @@ OWN_TRAINERS = "ultralytics.models."
 """Trainers in this package are imported by their recorded name. Others must be given again."""
 
 # These say where things lie. Replayed, `save_dir` would overwrite the original run.
-_LOCATIONS = {"model", "data", "project", "name", "save_dir", "exist_ok", "resume", "cfg"}
+LOCATIONS = {"model", "data", "project", "name", "save_dir", "exist_ok", "resume", "cfg"}
+# Ultralytics evaluates an architecture's activation as Python.
+_PLAIN_ACTIVATION = re.compile(r"(torch\.)?nn\.\w+\(([\d\s.,=-]|inplace|True|False)*\)")
 
 
 @dataclass
@@ -60,6 +64,8 @@ class YOLORecipe:
     imported: bool = False
     began_with: list[str] = field(default_factory=list)
     """The fingerprints of the tensors before the first step."""
+    is_last_phase: bool = False
+    """Whether its start is the first phase of the same training."""
 
     @classmethod
     def of(cls, store: Store, model: Model) -> "YOLORecipe":
@@ -102,6 +108,27 @@ class YOLORecipe:
             )
         return None
 
+    def names_code(self) -> str | None:
+        """What Ultralytics would run as code, which must not come from someone else's files."""
+        activation = self.architecture.get("activation")
+        if activation and not _PLAIN_ACTIVATION.fullmatch(str(activation)):
+            return "its architecture's 'activation' is code"
+        return (
+            "its 'augmentations' name code to run" if self.arguments.get("augmentations") else None
+        )
+
+    def fix_epochs(self, reached: int) -> None:
+        self.arguments |= {"time": None, "epochs": reached}
+        self.notes.append("time= cannot be repeated, so the epochs that it allowed are run.")
+
+    def settle(self, checkpoint: CheckpointContent) -> None:
+        """Take over what a run chose as it went, which its ``args.yaml`` was written before."""
+        batch = checkpoint.arguments.get("batch")
+        if isinstance(batch, int | float) and batch >= 1:
+            self.arguments["batch"] = int(batch)
+        if self.arguments.get("time") and checkpoint.epochs:
+            self.fix_epochs(checkpoint.epochs)
+
     def checkpoint(self, name: str = "best") -> Path:
         """The named checkpoint if it is there, or else the best or the last."""
         if os.path.isfile(self.directory):
@@ -111,9 +138,15 @@ class YOLORecipe:
 
 
 def replayable(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in arguments.items() if key not in _LOCATIONS}
+    kept = {key: value for key, value in arguments.items() if key not in LOCATIONS}
     pretrained = arguments.get("pretrained") is not False
     return dict(plain(kept | {"pretrained": pretrained, "distill_model": None}))
+
+
+def first_phase_of(store: Store, model: Model) -> Model | None:
+    recipe = YOLORecipe.of(store, model)
+    parents = recipe.weights[START].parents if recipe.is_last_phase else []
+    return store.lineage.model(parents[0]) if parents else None
 
 
 def file_role(role: str) -> str:

@@ -10,9 +10,10 @@ from ultralytics.utils.torch_utils import unwrap_model
 
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.integrations.yolo import internals
+from lightning_unlearn.integrations.yolo._datasets.barred import among, barred_tokens
 from lightning_unlearn.integrations.yolo._datasets.images import CorruptImageError, image_id
-from lightning_unlearn.integrations.yolo._datasets.screen import among, barred_tokens
 from lightning_unlearn.integrations.yolo._runs import library
+from lightning_unlearn.integrations.yolo._runs.environment import describe_environment
 from lightning_unlearn.integrations.yolo._runs.metrics import scores_of
 from lightning_unlearn.integrations.yolo._runs.origins import (
     ancestors,
@@ -67,12 +68,7 @@ class YOLORecorder:
         trained = images_of(trainer.train_loader.dataset, self.known)
         validated = images_of(trainer.test_loader.dataset, self.known)
         self._refuse_erased(trained | validated)
-        loaders = (trainer.train_loader, trainer.test_loader)
-        if stale := [str(p) for each in loaders for p in library.stale_pixel_caches(each.dataset)]:
-            raise UnlearnError(
-                f"Ultralytics would read {some(stale)}, which cache other pictures than the images "
-                "beside them, so this training could not be traced. Delete those files."
-            )
+        library.refuse_stale_caches(trainer.train_loader.dataset, trainer.test_loader.dataset)
         recipe = YOLORecipe.of(store, model)
         # A resumed run goes on from its own weights, and a request's draft starts afresh.
         resumed = bool(model.replaces) and model.request is None
@@ -82,7 +78,8 @@ class YOLORecorder:
         recipe.arguments["batch"] = trainer.batch_size
         with store.journal.transaction():
             recipe.save(store, model)
-            store.recording.amend_model(model, recipe={"environment": library.environment()})
+            environment = describe_environment(trainer.device, trainer.world_size)
+            store.recording.amend_model(model, recipe={"environment": environment})
             begin_run(store, model, trained.values(), validated.values())
 
     def on_save(self, trainer: BaseTrainer) -> None:
@@ -96,8 +93,7 @@ class YOLORecorder:
         recipe.metrics = scores_of(trainer.validator)
         recipe.arguments["batch"] = trainer.batch_size
         if recipe.arguments.get("time"):
-            recipe.arguments |= {"time": None, "epochs": trainer.epoch + 1}
-            recipe.notes.append("time= cannot be repeated, so the epochs that it allowed are run.")
+            recipe.fix_epochs(trainer.epoch + 1)
         with store.journal.transaction():
             recipe.save(store, model)
             digest = record_checkpoints(store, model, recipe)

@@ -17,14 +17,23 @@ from ultralytics.utils import ROOT
 from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.integrations.yolo import internals
 from lightning_unlearn.integrations.yolo._datasets.intake import Intake, LocatedVersion
-from lightning_unlearn.integrations.yolo._datasets.screen import Subjects
+from lightning_unlearn.integrations.yolo._datasets.names import Subjects
 from lightning_unlearn.integrations.yolo._datasets.sources import is_copied_before_use
-from lightning_unlearn.integrations.yolo._datasets.sources.data_yaml import datasets_directory
+from lightning_unlearn.integrations.yolo._datasets.sources.data_yaml import (
+    datasets_directory,
+    load_yaml,
+)
 from lightning_unlearn.integrations.yolo._runs import library
 from lightning_unlearn.integrations.yolo._runs.checkpoints import read_checkpoint
 from lightning_unlearn.integrations.yolo._runs.exports import export_and_record
 from lightning_unlearn.integrations.yolo._runs.origins import marks_of, origins, tensors_of
 from lightning_unlearn.integrations.yolo._runs.parents import describe, refuse_tainted
+from lightning_unlearn.integrations.yolo._runs.phases import (
+    SUFFIX,
+    Phases,
+    first_arguments,
+    require_one_fresh_run,
+)
 from lightning_unlearn.integrations.yolo._runs.recipes import (
     KIND,
     START,
@@ -43,12 +52,16 @@ from lightning_unlearn.integrations.yolo._runs.run_records import (
 from lightning_unlearn.requests.plain import plain
 from lightning_unlearn.store import Model, Store
 
+_KEPT_FOR_LAST_PHASE = ("data", "project", "name", "save_dir", "exist_ok", "distill_model")
+
 
 @dataclass
 class YOLOTracker:
     intake: Intake
     name: str | None
     subjects: Subjects | None
+    phases: Phases | None = None
+    is_last_phase: bool = False
 
     @property
     def store(self) -> Store:
@@ -71,7 +84,45 @@ class YOLOTracker:
     ) -> Any:
         if not library.is_first_process():
             return type(model).train(model, trainer, **arguments)
+        if self.phases:
+            return self._train_in_phases(self.phases, model, trainer, arguments)
+        return self._train(model, trainer, arguments, [])
+
+    def _train_in_phases(
+        self,
+        phases: Phases,
+        model: UltralyticsModel,
+        trainer: type[BaseTrainer] | None,
+        arguments: dict[str, Any],
+    ) -> Any:
+        """Two ordinary trainings: without the withdrawable images, and then with them."""
+        if cfg := arguments.pop("cfg", None):
+            arguments = {k: v for k, v in load_yaml(Path(cfg)).items() if k != "model"} | arguments
+        data = arguments.get("data")
+        require_one_fresh_run(arguments)
+        library.check_arguments(phases.last, "last_phase")
+        if (dataset := self._take(data, model.task)) is None:
+            raise UnlearnError(
+                f"Ultralytics would unpack or split {str(data)!r} itself, so the withdrawable "
+                "images cannot be held back. Give a data.yaml, or a folder with train/ and val/."
+            )
+        early = {"data": str(phases.first_version(dataset).data_yaml)}
         begun: list[Model] = []
+        name = self.name and self.name + SUFFIX
+        first = replace(self, name=name, subjects=None)
+        first._train(model, trainer, first_arguments(arguments) | early, begun)
+        recorded = YOLORecipe.of(self.store, self.store.lineage.model(begun[0].id)).arguments
+        places = {key: arguments[key] for key in _KEPT_FOR_LAST_PHASE if key in arguments}
+        last = phases.last_arguments(recorded | places, len(model.names))
+        return replace(self, is_last_phase=True)._train(model, trainer, last, [])
+
+    def _train(
+        self,
+        model: UltralyticsModel,
+        trainer: type[BaseTrainer] | None,
+        arguments: dict[str, Any],
+        begun: list[Model],
+    ) -> Any:
         several = isinstance(arguments.get("data"), list | tuple)
         if several:
             # Ultralytics only logs the errors of such a series, so look first.
@@ -93,6 +144,7 @@ class YOLOTracker:
         """A validation shapes no weights, but its plots show the images."""
 
         def record(validator: BaseValidator) -> None:
+            library.refuse_stale_caches(validator.dataloader.dataset)
             images = images_of(validator.dataloader.dataset, {})
             record_validation(self.store, Path(validator.save_dir), images.values())
 
@@ -167,6 +219,7 @@ class YOLOTracker:
                 _class_name(kind),
                 given,
                 _events_with_callbacks(callbacks),
+                is_last_phase=self.is_last_phase,
             )
         name = self.name or default_name(store, trainer.save_dir)
         if several and self.name:
