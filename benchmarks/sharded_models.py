@@ -34,7 +34,7 @@ class Row:
     def __str__(self) -> str:
         details = ", ".join(f"{name} {np.round(value, 2)}" for name, value in self.details.items())
         return (
-            f"{self.model}, {self.setting}: {self.speed_up:.1f}x, {self.accuracy:.2f}%; {details}"
+            f"{self.model}, {self.setting}: {self.speed_up:.2f}x, {self.accuracy:.2f}%; {details}"
         )
 
 
@@ -86,15 +86,9 @@ def trainer(*callbacks: L.Callback, epochs: int = EPOCHS, **flags: Any) -> L.Tra
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
-    return L.Trainer(
-        max_epochs=epochs,
-        callbacks=list(callbacks),
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **flags,
-    )
+    switches = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    quiet: dict[str, Any] = dict.fromkeys(switches, False)
+    return L.Trainer(max_epochs=epochs, callbacks=list(callbacks), **quiet | flags)
 
 
 def timed(action: Callable[..., T], *arguments: Any, **options: Any) -> tuple[float, T]:

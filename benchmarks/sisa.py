@@ -1,6 +1,8 @@
 """Deletion speed and accuracy on Fashion-MNIST: python benchmarks/sisa.py [PART ...].
 
-mlp, cnn   SISA with 5 and 20 shards, beside a plain retrain.
+mlp, cnn   SISA with 5 and 20 shards, for 1 to 1,000 ids, beside a plain retrain, a retrain that is
+           cut short to the same accuracy, and the formula's limit.
+own-mlp    The same at 20 shards, on a Dataset that is read row by row.
 checked-mlp, checked-cnn
            A checked request beside an assumed one and one read of the kept rows, at 20 shards.
 accuracy   Ways to keep the CNN's accuracy at a tenth of the time.
@@ -12,13 +14,10 @@ plot       Accuracy against speed-up, from the rows that the other parts saved.
 
 import argparse
 import json
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
-from typing import Any
+from statistics import median
 
 import numpy as np
 import sisa_accuracy
@@ -29,72 +28,19 @@ from sharded_models import (
     CNN,
     MLP,
     ROWS,
-    SLICES,
-    Classifier,
     Row,
     accuracy,
     loader,
     megabytes,
     new_folder,
-    one_id_a_slice,
     outputs,
     plain_retrain,
     timed,
     trainer,
 )
+from sisa_speed import MOST_SHARDS, sharded, speed
 
 from lightning_unlearn import SISACallback, weights_hash
-
-
-def sharded(store: Path, shards: int, **flags: Any) -> Any:
-    return trainer(SISACallback(store, shards=shards, slices=SLICES, aggregate="probs"), **flags)
-
-
-def first_request(kind: type[Classifier], store: Path, shards: int, sample: str) -> float:
-    own, model, data = sharded(store, shards), kind(), loader()
-    return timed(own.unlearn, sample, model=model, train_dataloaders=data)[0]
-
-
-def in_a_new_process(action: Callable[[], float]) -> float:
-    # The server has imported this script and done nothing else; imports are not timed anywhere.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(action).result()
-
-
-def speed(kind: type[Classifier], rounds: int) -> Iterator[Row]:
-    """Each round times one plain retrain, then one request in each slice of each model."""
-    fits = {}
-    for shards in (5, 20):
-        store, model = new_folder(), kind()
-        own = sharded(store, shards)
-        own.fit(model, loader())
-        fits[shards] = store, own, model
-    baselines: list[float] = []
-    speed_ups: dict[int, list[float]] = {shards: [] for shards in fits}
-    for _ in range(rounds):
-        seconds, single = plain_retrain(kind)
-        baselines.append(seconds)
-        for shards, (store, own, _) in fits.items():
-            requests = [timed(own.unlearn, sample)[0] for sample in one_id_a_slice(store)]
-            speed_ups[shards].append(seconds / mean(requests))
-    inference, scores = timed(outputs, single)
-    name, baseline = kind.__name__, median(baselines)
-    yield Row(name, "one model", 1, accuracy(scores), {"seconds": baseline})
-    for shards, (store, _, model) in fits.items():
-        seconds, scores = timed(outputs, model)
-        firsts = [
-            in_a_new_process(partial(first_request, kind, store, shards, sample))
-            for sample in one_id_a_slice(store)
-        ]
-        details = {
-            "rounds": speed_ups[shards],
-            "limit": 3 * SLICES * shards / (2 * SLICES + 1),
-            "new process": baseline / mean(firsts),
-            "MB": megabytes(store),
-            "inference cost": seconds / inference,
-        }
-        setting = f"{shards} shards, {SLICES} slices"
-        yield Row(name, setting, median(speed_ups[shards]), accuracy(scores), details)
 
 
 def risk(rounds: int) -> Iterator[Row]:
@@ -128,7 +74,7 @@ def plot(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
     for model in dict.fromkeys(row.model for row in rows if row.model != "MLP's fit"):
-        own = [row for row in rows if row.model == model]
+        own = [row for row in rows if row.model == model and row.details.get("ids", 1) == 1]
         axes.scatter([row.speed_up for row in own], [row.accuracy for row in own], label=model)
         for row in own:
             if row.speed_up > 1:
@@ -147,27 +93,31 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
-    "mlp": partial(speed, MLP),
-    "cnn": partial(speed, CNN),
-    "checked-mlp": partial(sisa_isolation.checking, MLP),
-    "checked-cnn": partial(sisa_isolation.checking, CNN),
-    "accuracy": sisa_accuracy.candidates,
-    "risk": risk,
-    "ridge": sisa_ridge.pretrained,
-    "processes": processes,
-}
+def parts(sizes: list[int]) -> dict[str, Callable[[int], Iterator[Row]]]:
+    own = {"dataset": sisa_isolation.OwnDataset, "shards": [MOST_SHARDS]}
+    return {
+        "mlp": partial(speed, MLP, sizes=sizes),
+        "cnn": partial(speed, CNN, sizes=sizes),
+        "own-mlp": partial(speed, MLP, sizes=sizes, **own),  # type: ignore[arg-type]
+        "checked-mlp": partial(sisa_isolation.checking, MLP),
+        "checked-cnn": partial(sisa_isolation.checking, CNN),
+        "accuracy": sisa_accuracy.candidates,
+        "risk": risk,
+        "ridge": sisa_ridge.pretrained,
+        "processes": processes,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=[*PARTS, "plot"], metavar="PART")
+    parser.add_argument("parts", nargs="*", default=[*parts([]), "plot"], metavar="PART")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ids", type=int, nargs="+", default=[1, 10, 100, 1000])
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     arguments = parser.parse_args()
-    if strange := set(arguments.parts) - {*PARTS, "plot"}:
+    if strange := set(arguments.parts) - {*parts([]), "plot"}:
         parser.error(f"there is no part {', '.join(strange)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
@@ -177,12 +127,12 @@ def main() -> None:
             plot(rows, arguments.out / "sisa.png")
             continue
         rows = []
-        for row in PARTS[part](arguments.rounds):
+        for row in parts(arguments.ids)[part](arguments.rounds):
             print(row, flush=True)
             rows.append(row)
         saved_rows = json.dumps([vars(row) for row in rows], default=np.ndarray.tolist)
-        # The plot takes the files named sisa-*, and a check does not change the accuracy.
-        name = part if part.startswith("checked") else f"sisa-{part}"
+        # The plot takes the files named sisa-*, and these parts do not change the accuracy.
+        name = part if part.startswith(("checked", "own")) else f"sisa-{part}"
         (arguments.out / f"{name}.json").write_text(saved_rows)
 
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from lightning_unlearn._data.loaders import altered
 from lightning_unlearn._data.wrappers import Forwarding
@@ -41,10 +43,13 @@ class _OwnReads:
 own_reads = _OwnReads()
 
 
-def capturing(loader: DataLoader[Any], listener: Listener) -> DataLoader[Any]:
+def capturing(
+    loader: DataLoader[Any], listener: Listener, *, gathers: bool = False
+) -> DataLoader[Any]:
     """A copy of ``loader`` that tells ``listener`` the indices of each batch as it is taken.
 
-    The copy keeps its class and shows the user's dataset; only its iterators differ.
+    The copy keeps its class and shows the user's dataset; only its iterators differ. With
+    ``gathers``, a batch of plain tensors is taken from them in one step, instead of row by row.
     """
     visible = altered(loader)
     reference = weakref.ref(visible)
@@ -52,11 +57,11 @@ def capturing(loader: DataLoader[Any], listener: Listener) -> DataLoader[Any]:
     def get_iterator() -> _Unwrapping:
         current: Any = reference()
         generators = owned_generators(current.dataset, current.collate_fn)
-        hidden = altered(
-            current,
-            dataset=_Indexed(current.dataset, generators=generators),
-            collate_fn=_Collate(current.collate_fn),
-        )
+        dataset: Any = _Indexed(current.dataset, generators=generators)
+        collate = current.collate_fn
+        if gathers and collate is default_collate and _is_tensors(current.dataset):
+            dataset, collate = _Gathered(current.dataset), list
+        hidden = altered(current, dataset=dataset, collate_fn=_Collate(collate))
         before = dict(vars(hidden))
         with own_reads:
             iterator = new_iterator(hidden)
@@ -84,6 +89,31 @@ class _Indexed(Forwarding):
         if read_many := getattr(dataset, "__getitems__", None):
             return indices, read_many(indices)
         return indices, [dataset[index] for index in indices]
+
+
+def _is_tensors(dataset: Any) -> bool:
+    """Whether stacking its rows gives the very bytes and layout that indexing its tensors does."""
+    if type(dataset) is Subset:
+        return _is_tensors(dataset.dataset)
+    return type(dataset) is TensorDataset and all(
+        type(t) is Tensor
+        and t.layout == torch.strided
+        and t.is_contiguous()
+        and not t.requires_grad
+        for t in dataset.tensors
+    )
+
+
+class _Gathered(Forwarding):
+    def __len__(self) -> int:
+        return len(self.wrapped)
+
+    def __getitems__(self, indices: Any) -> tuple[Any, Any]:
+        dataset, rows = self.wrapped, indices
+        while type(dataset) is Subset:
+            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+        places = torch.from_numpy(np.asarray(rows, np.int64) % len(dataset))
+        return indices, [t.index_select(0, places.to(t.device)) for t in dataset.tensors]
 
 
 class _Collate:

@@ -152,6 +152,11 @@ class Children:
             stack.enter_context(quiet())
             stack.enter_context(stopping_at(child, self._clock_stop))
             stack.enter_context(deterministic_kernels(child.strategy.root_device))
+            for callback in (
+                callbacks_of(child) if module is not self.parent.lightning_module else ()
+            ):
+                # Lightning gives each the module's own, which would keep a finished copy alive.
+                stack.enter_context(patched(callback, log=do_nothing, log_dict=do_nothing))
             if datamodule := sources.datamodule:
                 # It is set up already, and doing so again could split the data anew.
                 stack.enter_context(without_setup(datamodule))

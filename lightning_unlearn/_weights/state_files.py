@@ -36,7 +36,7 @@ def to_bytes(tree: Any) -> bytes:
 def from_bytes(data: bytes) -> Any:
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        return _unpack(json.loads(header["__metadata__"]["tree"]), safetensors.torch.load(data))
+        return _unpack(json.loads(header["__metadata__"]["tree"]), _Loaded(data))
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise UnlearnError(
             f"A stored file is not one that lightning-unlearn wrote ({error!r}). Restore the "
@@ -49,6 +49,7 @@ class _Packer:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[tuple[Any, ...], str] = {}
         self._alive: list[Tensor] = []
+        self._storages: set[int] = set()
 
     def pack(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
@@ -99,20 +100,38 @@ class _Packer:
             while path in self.tensors:
                 path += "'"
             self._names[view] = path
-            copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            self.tensors[path] = copy
+            self.tensors[path] = self._by_itself(tensor)
         return self._names[view]
 
+    def _by_itself(self, tensor: Tensor) -> Tensor:
+        """safetensors refuses views of one storage. A large state is not copied without need."""
+        storage = tensor.untyped_storage().data_ptr() if type(tensor) is Tensor else 0
+        is_own = storage and storage not in self._storages and tensor.is_contiguous()
+        self._storages.add(storage)
+        copy = not is_own or tensor.is_conj() or tensor.is_neg()
+        return tensor.detach().to("cpu", copy=copy, memory_format=torch.contiguous_format)
 
-def _unpack(node: Any, tensors: dict[str, Tensor]) -> Any:
+
+class _Loaded:
+    """Gives a tensor of its own at each call, and frees the file's copy at the first."""
+
+    def __init__(self, data: bytes) -> None:
+        self._tensors = safetensors.torch.load(data)
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._tensors[name] = self._tensors[name].clone()
+        return self._tensors[name]
+
+
+def _unpack(node: Any, tensors: _Loaded) -> Any:
     if not isinstance(node, dict):
         return node
     [(tag, body)] = node.items()
     match tag:
         case "tensor":
-            return tensors[body].clone()
+            return tensors[body]
         case "complex":
-            return torch.view_as_complex(tensors[body].clone())
+            return torch.view_as_complex(tensors[body])
         case "sparse":
             parts, shape, layout = body
             indices, values = _unpack(parts, tensors)

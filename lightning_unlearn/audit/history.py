@@ -16,7 +16,7 @@ _NUMBERED = ("run.begun", "model.begun", "request.received")
 _AMENDABLE = {
     *("run", "members", "val_members", "steered"),
     *("finished", "trained", "validated", "weights", "checkpoint"),
-    *("first_steps", "hooks_acted"),
+    *("first_steps", "hooks_acted", "seconds"),
 }
 
 

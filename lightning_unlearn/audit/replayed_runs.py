@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -31,17 +32,32 @@ def replay_runs(job: Job, drawn: set[int]) -> None:
         for chain in chains:
             replayed: bytes | None = None
             before: RunRecord | None = None
+            released = _released(job, [run for run, _ in chain])
+            for earlier, later in reversed(released.items()):
+                drawn = drawn | {earlier} if later in drawn else drawn
             for run, train in chain:
                 # A checkpoint may differ harmlessly, say in a timer. The next run shows that.
                 unsettled = before and replayed and sha256(replayed) != before.checkpoint
                 if run.id in drawn or unsettled:
                     previous = replayed or (_checkpoint(job, before) if before else None)
                     replayed = _replay_run(job, run, partial(train, previous)).file
-                    if run is not chain[-1][0] and sha256(replayed) != run.checkpoint:
+                    is_stored = run is not chain[-1][0] and run.id not in released
+                    if is_stored and sha256(replayed) != run.checkpoint:
                         _require_same_learning(job, run, replayed)
                 else:
                     replayed = None
                 before = run
+
+
+def _released(job: Job, runs: list[RunRecord]) -> dict[int, int]:
+    """The stages whose checkpoint went because the next one added no rows, each with that one."""
+    return {
+        run.id: later.id
+        for run, later in pairwise(runs)
+        if run.slice is not None
+        and run.members == later.members
+        and stage_role(run.id) not in job.record.files
+    }
 
 
 def replay_solving(job: Job, start: Start) -> None:

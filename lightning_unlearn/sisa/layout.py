@@ -146,7 +146,7 @@ def _length_of(shards: Shards, indices: Numbers, before: Length | None) -> Lengt
     is_fixed = sharding.schedule_steps != FREE_STEPS
     steps = sharding.schedule_steps if is_fixed else length.plain_steps
     with isolated():
-        counts = counts_steps(shards.spare_module(), shards.children.parent, steps)
+        counts = counts_steps(shards.modules.spare(), shards.children.parent, steps)
     if counts is None:
         counts = bool(before and before.counts_steps)
     if not (counts or is_fixed or steps == flags["max_steps"]):

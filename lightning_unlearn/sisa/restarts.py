@@ -57,6 +57,16 @@ def clean_stages(
     return kept
 
 
+def spent_checkpoint(runs: list[RunRecord], finished: int) -> RunRecord | None:
+    """The run before ``runs[finished]``, if nothing will resume from it again.
+
+    No deletion falls into a slice without rows. A check replays the last of several such stages.
+    """
+    around = runs[finished - 1 : finished + 2] if finished else []
+    is_spent = len(around) == 3 and len({run.members for run in around}) == 1
+    return around[0] if is_spent else None
+
+
 def kept_files(model: Model, kept: list[RunRecord]) -> dict[str, str]:
     """The roles that ``kept`` brings along. A member that an approximate method changed reverts."""
     files: dict[str, str] = {}

@@ -1,10 +1,10 @@
 """Training shards stage by stage. The first fit, requests and replays all come through here."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,26 +16,25 @@ from lightning_unlearn._data.loaders import offered_indices
 from lightning_unlearn._data.outside_reads import OutsideReads
 from lightning_unlearn._learners.learner import TrainedRun
 from lightning_unlearn._lightning.checkpoints import CheckpointWatch, Training
-from lightning_unlearn._lightning.children import Children, without_setup
-from lightning_unlearn._lightning.module_copies import built_by, copy_of, require_untouched
+from lightning_unlearn._lightning.children import Children
 from lightning_unlearn._lightning.pre_fit_state import drop_trained_state
+from lightning_unlearn._lightning.routine_messages import quiet
 from lightning_unlearn._lightning.run_recorder import RunRecorder
 from lightning_unlearn._lightning.sources import Sources
-from lightning_unlearn._runtime.randomness import isolated, seed_globals
+from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn._runtime.ranks import ranks_of
-from lightning_unlearn._weights.module_state import set_modes
-from lightning_unlearn._weights.state_files import from_bytes
-from lightning_unlearn._weights.stored import put_weights
-from lightning_unlearn._weights.taint import STATE_KEYS
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.length import Length
 from lightning_unlearn.sisa.own_sampler import sampling_of
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
-from lightning_unlearn.sisa.restarts import Restart, roles_of
+from lightning_unlearn.sisa.restarts import Restart, roles_of, spent_checkpoint
 from lightning_unlearn.sisa.stage import FirstStepsTaken, StageData, StageDriver
+from lightning_unlearn.sisa.stage_modules import StageModules
+from lightning_unlearn.sisa.turns import Task, Turn, turns_of
 from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.numbers import Numbers, pack_batches
+from lightning_unlearn.store.roles import stage_role
 
 
 class Shards:
@@ -60,7 +59,9 @@ class Shards:
     ) -> None:
         self.store, self.sharding, self.start = fit_data.store, sharding, contents.start
         self.fit_data, self.erased, self._ranks = fit_data, erased, ranks_of(fit_data.store)
-        self.contents, self._template, self._modes = contents, contents.template, modes
+        self.contents, self.modules = contents, StageModules(contents, modes)
+        self._handed_on: dict[int, bytes] = {}
+        """The file of the stage just trained, by its run, until the next stage takes it."""
         self._bar: Any = None
         if sharding.processes not in (1, self._ranks.size):
             raise UnlearnError(
@@ -83,7 +84,7 @@ class Shards:
         size = getattr(loader.batch_sampler, "batch_size", None)
         self.batch_size: int = (size if type(size) is int else 1) * sharding.processes
         self.drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
-        self.sampling = sampling_of(loader, sharding.processes, self._template)
+        self.sampling = sampling_of(loader, sharding.processes, contents.template)
         if contents.one_pass and self.sampling.name:
             raise UnlearnError(
                 f"SISA cannot honour the sampler {self.sampling.name} for a module that sums each "
@@ -104,12 +105,6 @@ class Shards:
     @length.setter
     def length(self, length: Length) -> None:
         self._data.length, self.sampling.share = length, length.drawn_share
-
-    def spare_module(self) -> Any:
-        """One that may be asked for its optimisers, and must not be trained."""
-        if factory := self.contents.factory:
-            return built_by(factory, self._template)
-        return copy_of(self._template, sharing=dict(self._template.named_parameters()))
 
     def plan(self, shard: int, rows: Numbers, slices: Numbers) -> ShardPlan:
         """``rows`` are places in ``indices``, and ``slices`` holds the slice of each."""
@@ -162,32 +157,35 @@ class Shards:
         parent = self.children.parent
         display = parent.progress_bar_callback
         shown = display and getattr(display, "is_enabled", True) and self._ranks.is_first
-        put_weights(self._template, self.start.state)
-        set_modes(self._template, self._modes)
+        self.modules.reset_template()
         bar = tqdm(total=visits, desc=title, unit=" samples", unit_scale=True, disable=not shown)
         try:
-            with isolated(), bar as self._bar:
+            with isolated(), quiet(), bar as self._bar:
                 yield
         finally:
+            self._handed_on.clear()
+            self.modules.free_memory()
             if self.children.label is not None:
                 drop_trained_state(parent)
 
+    def turns(self, restarts: list[Restart]) -> list[Turn]:
+        return turns_of(restarts, 1 if self.children.together else self._ranks.size)
+
     def train(self, model: Model, restarts: list[Restart], title: str) -> None:
-        """Train and record the begun runs. Ranks meet after each stage, to hand it to the first."""
-        ranks, together = self._ranks, self.children.together
-        queues = _shared_out(restarts, 1 if together else ranks.size)
+        """Train and record the begun runs. Ranks meet after each turn, to hand it to the first."""
+        ranks = self._ranks
         self.children.agree_on_folders()
         with self.training(sum(restart.visits for restart in restarts), title):
-            for turn in zip_longest(*queues):
-                if together:
-                    self._train_stage(model, turn[0])
+            for turn in self.turns(restarts):
+                if self.children.together:
+                    self._train_stages(model, turn[0])
                     ranks.deliver()
                     continue
                 try:
-                    ranks.each(partial(self._train_stage, model, turn[ranks.rank]))
+                    ranks.each(partial(self._train_stages, model, turn[ranks.rank]))
                 finally:
                     ranks.deliver()
-                self._advance(sum(r.plan.visits(r.stages[n]) for r, n in filter(None, turn[1:])))
+                self._advance(sum(task.visits for tasks in turn[1:] for task in tasks))
 
     def train_unrecorded(self, plan: ShardPlan, stage: int, previous: bytes | None) -> TrainedRun:
         """One stage, from the file of the stage before, leaving no trace in the store."""
@@ -219,22 +217,30 @@ class Shards:
             plan=self.commitment(plan, stage),
         )
 
-    def _train_stage(self, model: Model, task: tuple[Restart, int] | None) -> None:
-        if task is None:
-            return
-        (restart, place), store, ranks = task, self.store, self._ranks
-        plan, run, stage = restart.plan, restart.runs[place], restart.stages[place]
-        before = [*restart.kept, *restart.runs[:place]][-1:]
-        previous = store.journal.objects.get(str(before[0].checkpoint)) if before else None
+    def _train_stages(self, model: Model, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._train_stage(model, task)
+
+    def _train_stage(self, model: Model, task: Task) -> None:
+        store, ranks, began = self.store, self._ranks, time.perf_counter()
+        restart, stage = task.restart, task.stage
+        plan, run = restart.plan, restart.runs[task.place]
+        chain, place = [*restart.kept, *restart.runs], len(restart.kept) + task.place
         with self._company():
             driver = self._driver(plan, stage)
+            checkpoint = self.modules.checkpoint_for(
+                driver.stage, self._file_of(chain[place - 1]) if place else None
+            )
             driver.recorder = recorder = RunRecorder(store, run, driver.batch_log, self._data.reads)
             watch = CheckpointWatch.on(driver.trainer, store)
             watch.training = Training(model, self.start, recorder.write, only_run=run)
             try:
-                file, weights = self._run(driver, previous)
+                file, weights = self.modules.train(driver, checkpoint)
             finally:
                 watch.record_files()
+        # Of ranks that train together, the first one's buffers are the stage's.
+        if run is not chain[-1] and not self.children.together:
+            self._handed_on[run.id] = file
         with ranks.transaction(store):
             recorder.write()
             planned = sum(map(len, driver.stage.epochs))
@@ -245,7 +251,15 @@ class Shards:
                 else self._packed(plan, stage)
             )
             facts = {"first_steps": driver.first_steps, "hooks_acted": driver.hooks_acted}
-            ranks.record(_finish_stage, store, model, run, file, weights, departed, facts)
+            seconds = time.perf_counter() - began
+            ranks.record(_finish_stage, store, model, run, file, weights, departed, facts, seconds)
+            if spent := spent_checkpoint(chain, place):
+                ranks.record(_release, store, model, spent)
+
+    def _file_of(self, run: RunRecord) -> bytes:
+        return self._handed_on.pop(run.id, None) or self.store.journal.objects.get(
+            str(run.checkpoint)
+        )
 
     def _driver(self, plan: ShardPlan, stage: int) -> StageDriver:
         self._bar.set_postfix_str(f"shard {plan.shard}, slice {stage}", refresh=False)
@@ -254,24 +268,7 @@ class Shards:
         return StageDriver(self._data, planned, f"shard-{plan.shard}", options)
 
     def _run(self, driver: StageDriver, previous: bytes | None) -> tuple[bytes, str]:
-        # Always from bytes, so that a first fit and a request cannot differ.
-        checkpoint = {} if previous is None else from_bytes(previous)
-        if previous is not None and driver.stage.is_appended:
-            checkpoint = {"state_dict": {k: v for k, v in checkpoint.items() if v is not None}}
-        for key in checkpoint.keys() & STATE_KEYS:
-            checkpoint[key] = self.start.state | checkpoint[key]
-        with ExitStack() as stack:
-            seed_globals(driver.stage.seed)
-            if factory := self.contents.factory:
-                module = built_by(factory, self._template)
-                put_weights(module, self.start.state)
-                set_modes(module, self._modes)
-            else:
-                module = copy_of(self._template, sharing=self.contents.shared_parameters())
-                stack.enter_context(without_setup(module))
-            driver.train(self.contents.for_stage(module), checkpoint or None)
-        require_untouched(self._template)
-        return self.contents.stage_result(module, driver.checkpoint)
+        return self.modules.train(driver, self.modules.checkpoint_for(driver.stage, previous))
 
     def _packed(self, plan: ShardPlan, stage: int) -> bytes:
         samples = self._data.samples
@@ -283,12 +280,8 @@ class Shards:
         self._bar.update(samples)
 
 
-def _shared_out(restarts: list[Restart], ranks: int) -> list[list[tuple[Restart, int]]]:
-    """A queue of stages for each rank. Shards with equally many stages end up side by side."""
-    queues: list[list[tuple[Restart, int]]] = [[] for _ in range(ranks)]
-    for restart in sorted(restarts, key=lambda restart: -len(restart.runs) * (ranks > 1)):
-        min(queues, key=len).extend((restart, place) for place in range(len(restart.runs)))
-    return queues
+def _release(store: Store, model: Model, run: RunRecord) -> None:
+    store.recording.set_files(model, {stage_role(run.id): None})
 
 
 def _finish_stage(
@@ -299,9 +292,14 @@ def _finish_stage(
     weights: str,
     departed: bytes | None,
     facts: dict[str, Any],
+    seconds: float,
 ) -> None:
+    began = time.perf_counter()
     with store.journal.transaction():
         if departed:
             store.journal.ledger.put(departed)
         digest = store.recording.add_file(model, file, *roles_of(model, run))
-        store.recording.finish_run(run, weights=weights, checkpoint=digest, **facts)
+        seconds = round(seconds + time.perf_counter() - began, 4)
+        store.recording.finish_run(
+            run, weights=weights, checkpoint=digest, seconds=seconds, **facts
+        )

@@ -23,6 +23,7 @@ from lightning_unlearn._lightning.run_recorder import RecordingCallback
 from lightning_unlearn._lightning.schedules import horizon_of, pace
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._lightning.validation_control import state_sum
+from lightning_unlearn._runtime.patches import do_nothing, patched
 from lightning_unlearn._runtime.randomness import owned_generators, seed_generators, seed_globals
 from lightning_unlearn._weights.hashes import State, digest_of
 from lightning_unlearn._weights.stored import Start, put_weights
@@ -127,7 +128,7 @@ class StageDriver(RecordingCallback):
         batches = _PlannedBatches(self.stage, partial(epochs_processed, trainer))
         # With a generator of its own, starting an epoch draws nothing from the global one.
         planned = with_batches(data.loader, batches, generator=torch.Generator(), in_order=True)
-        loader = capturing(planned, self._on_batch)
+        loader = capturing(planned, self._on_batch, gathers=True)
         ask_val = partial(own_copy, data.fit_data.val_collection) if data.fit_data.val else None
         supply_loaders(trainer, lambda: loader, ask_val, partial(self._process, loader))
         seed_globals(self.stage.seed)
@@ -204,7 +205,14 @@ class StageDriver(RecordingCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not self.stage.is_last:
-            self.checkpoint = training_state(dump_checkpoint(trainer), trainer)
+            with patched(self, on_save_checkpoint=do_nothing):
+                self.checkpoint = training_state(dump_checkpoint(trainer), trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
+    ) -> None:
+        """A fit resumes from the store, never from the files that the user's callbacks save."""
+        checkpoint.pop("optimizer_states", None)
 
     def _horizon(self, config: Any, calls: int) -> int | None:
         trainer: Any = self.trainer
