@@ -86,7 +86,8 @@ class Redo(ABC):
                 job.store, job.record, job.erased, findings, job.rebuilt_first
             )
             return
-        self.origin = given_origin(job.store, copied(state_of(job.module)), job.erased, findings)
+        state = copied(state_of(job.module))
+        self.origin = given_origin(job.store, state, job.erased, findings, job.module)
         with findings.collecting():
             check_ids(job, compare_rows=job.fit_data.catalogue.positional)
             job.fit_data.require_rows(job.erased)

@@ -4,19 +4,24 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_unlearn._weights.ancestry import (
+    ancestry_of,
+    describe_suspicion,
+    parents_in,
+    suspects_in,
+)
+from lightning_unlearn._weights.conversions import Conversion, Convertible
 from lightning_unlearn._weights.hashes import State
-from lightning_unlearn._weights.stored import Start, is_distinctive, published_state, read_file
-from lightning_unlearn._weights.taint import refuse_tainted, sources_of
+from lightning_unlearn._weights.stored import Start, is_distinctive, read_file
+from lightning_unlearn._weights.taint import refuse_tainted
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Erased, Model, Store
 from lightning_unlearn.store.roles import START
-from lightning_unlearn.store.sightings import Source
+from lightning_unlearn.store.sightings import ALTERED, POSSIBLE, REFERENCES, Source
 
-REFERENCES = "references"
-"""In a model's ``recipe``: what each other module of its training inherited, by its name."""
 _AFRESH = "train from a newly built module with method=Retrain(start='given')"
 
 
@@ -25,14 +30,15 @@ def reference_role(name: str) -> str:
 
 
 def describe_inheritance(state: State, sources: Mapping[str, Source]) -> dict[str, list[Any]]:
-    """For each inherited tensor: its model, its name there, and whether that was final."""
-    inherited = {name: [s.model, s.name, s.final] for name, s in sources.items()}
-    by_layer = {name.rpartition(".")[0]: source for name, source in sources.items()}
+    """For each inherited tensor: its source, as ``Source.entry`` gives it."""
+    inherited = {name: source.entry() for name, source in sources.items()}
+    by_layer = {name.rpartition(".")[0]: s for name, s in sources.items() if s.route is None}
     for name, value in state.items():
         layer, _, leaf = name.rpartition(".")
         # A counter cannot be recognised alone; it goes with its layer, unless it was reset.
         if (
             layer in by_layer
+            and name not in sources
             and isinstance(value, Tensor)
             and not is_distinctive(value)
             and value.any()
@@ -59,13 +65,27 @@ class Origin:
     renewed: bool
 
 
-def given_origin(store: Store, state: State, erased: Erased, findings: Findings) -> Origin:
-    """A start that the user built anew. It is refused if it holds tainted weights."""
-    sources = sources_of(store, state)
-    parents = sorted({source.model for source in sources.values()})
+def given_origin(
+    store: Store,
+    state: State,
+    erased: Erased,
+    findings: Findings,
+    module: nn.Module | None = None,
+    what: str = "The given weights",
+) -> Origin:
+    """A start that the user built anew. It is refused if it holds tainted weights, or may."""
+    sources = ancestry_of(store, start := Start(state), module)
+    parents = sorted(parents_in(sources))
     with findings.collecting():
-        refuse_tainted(store, parents, "The given weights", erased, exact=True)
-    return Origin(Start(state), parents, describe_inheritance(state, sources), renewed=True)
+        refuse_tainted(store, parents, what, erased, exact=True)
+    for model in map(store.lineage.model, sorted(suspects_in(sources))):
+        suspicion = describe_suspicion(store, what, model.id)
+        if len(store.lineage.held(model, erased, "exact")):
+            findings.refuse(f"{suspicion} That model saw erased samples.", check="starting_state")
+        else:
+            findings.note(suspicion)
+            findings.doubt(f"{what} may be an altered copy of a recorded model.")
+    return Origin(start, parents, describe_inheritance(state, sources), renewed=True)
 
 
 def recorded_origin(
@@ -119,22 +139,29 @@ def _renew(
             f"{about}, which still holds erased samples. Unlearn that parent first, exactly, "
             f"with name={new.label!r} and its own Trainer and data; or {_AFRESH}."
         )
-    theirs = published_state(store, new)
-    taken = {name: entry for name, entry in origin.inherited.items() if entry[0] == old.id}
-    if lost := [name for name, entry in taken.items() if entry[1] not in theirs]:
+    sources = {name: Source(*entry) for name, entry in origin.inherited.items()}
+    taken = {n: s for n, s in sources.items() if s.model == old.id and s.route != POSSIBLE}
+    if altered := [name for name, source in taken.items() if source.route == ALTERED]:
+        raise UnlearnError(
+            f"{about}, with {some(altered)} quantised or otherwise changed in a way that the store "
+            f"cannot repeat. Make that copy again from the model's new weights, and {_AFRESH}."
+        )
+    theirs = Convertible(store, new)
+    values = {n: theirs.converted(s.name, Conversion(**s.route or {})) for n, s in taken.items()}
+    if lost := [name for name, value in values.items() if value is None]:
         raise UnlearnError(
             f"{about}, whose new weights have no match for {some(lost)}. Instead, {_AFRESH}."
         )
-    if not all(final for _, _, final in taken.values()):
+    if not all(source.final for source in taken.values()):
         findings.warn(
             f"{about} at a checkpoint. It now starts from that model's final weights, so the "
             "samples are removed, but the bits may not equal a fresh run's."
         )
     state = dict(origin.start.state)
-    for name, (_, their_name, _) in taken.items():
+    for name, source in taken.items():
         if name in state:
-            state[name] = theirs[their_name].to(state[name].dtype)
-            origin.inherited[name] = [new.id, their_name, True]
+            state[name] = values[name].to(state[name].dtype)
+            origin.inherited[name] = Source(new.id, source.name, True, source.route).entry()
     origin.start, origin.renewed = Start(state), True
     return new
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_unlearn._runtime.internals import is_metric, unsaved_buffers
 from lightning_unlearn._weights.hashes import State, digest_of
+from lightning_unlearn._weights.lora import describe_adapters
 from lightning_unlearn.errors import some
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Store
@@ -25,7 +26,11 @@ _MEND = (
 
 
 def describe_module(store: Store, module: nn.Module) -> dict[str, Any]:
-    return describe_modes(module) | {"constants": _fingerprints(store, module)}
+    return (
+        describe_modes(module)
+        | {"constants": _fingerprints(store, module)}
+        | describe_adapters(module)
+    )
 
 
 def describe_modes(module: nn.Module) -> dict[str, Any]:

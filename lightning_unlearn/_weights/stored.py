@@ -1,6 +1,6 @@
 """Weights in the store. What training left as it started is stored once, in the starting file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.hashes import State, combine_digests, digests_of
+from lightning_unlearn._weights.lora import adapters_of
+from lightning_unlearn._weights.sketches import changes_of, corners_of, pack_changes
 from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.store import Model, Store
@@ -65,13 +67,17 @@ class Start:
     def digests(self) -> dict[str, str]:
         return digests_of(self.state)
 
+    @cached_property
+    def corners(self) -> dict[str, Tensor]:
+        return corners_of(self.state)
+
     @property
     def hash(self) -> str:
         return combine_digests(self.digests)
 
     def forget_values(self) -> None:
-        """Free the memory. Digests are all that comparing needs."""
-        self.digests, self.state = self.digests, {}
+        """Free the memory. Digests and corners are all that comparing needs."""
+        self.digests, self.corners, self.state = self.digests, self.corners, {}
 
     def changed(self, state: Mapping[str, Any], digests: Mapping[str, str] | None = None) -> State:
         digests = digests or digests_of(state)
@@ -118,6 +124,17 @@ def published_state(store: Store, model: Model) -> State:
     return read_weights(store, model, start)
 
 
+def member_states(store: Store, model: Model) -> Iterator[tuple[Start, State, set[str]]]:
+    """The start, the weights and the changed names of a model or its members, if it has files."""
+    roles = [member_role(shard) for shard in shards_of(model)] or [WEIGHTS]
+    if model.weights and {START, *roles} <= model.files.keys():
+        start = Start.of(store, model)
+        for role in roles:
+            changed = read_file(store, model, role)
+            state = {k: v for k, v in (start.state | changed).items() if v is not None}
+            yield start, state, changed.keys() & state.keys()
+
+
 def sight(
     store: Store,
     model: Model,
@@ -132,14 +149,21 @@ def sight(
     changed = start.changed(state, digests)
     marks = {name: digests[name] for name, value in changed.items() if is_distinctive(value)}
     weights = combine_digests(digests)
-    ranks_of(store).record(_add_sighting, store, model, weights, marks, final)
+    changes = changes_of(start.corners, state, changed, adapters_of(model)) if final else []
+    sketches = pack_changes(changes) if changes else None
+    ranks_of(store).record(_add_sighting, store, model, weights, marks, final, sketches)
     return weights
 
 
 def _add_sighting(
-    store: Store, model: Model, weights: str, marks: dict[str, str], final: bool
+    store: Store,
+    model: Model,
+    weights: str,
+    marks: dict[str, str],
+    final: bool,
+    sketches: bytes | None,
 ) -> None:
-    store.sightings.add(model, weights, marks, final=final)
+    store.sightings.add(model, weights, marks, final=final, sketches=sketches)
 
 
 def is_distinctive(value: Any) -> bool:

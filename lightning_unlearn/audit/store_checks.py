@@ -82,7 +82,7 @@ def _blobs(records: Records) -> Iterator[str | None]:
     for listing in (*records.requests.values(), *records.readmissions):
         yield from (vars(listing)["samples"], vars(listing)["subjects"])
     for sighting in records.sightings:
-        yield from (sighting.fingerprints, sighting.names)
+        yield from (sighting.fingerprints, sighting.names, sighting.sketches)
     for model in records.models.values():
         yield from (model.forgotten, model.recipe.get(INPUTS))
 

@@ -8,6 +8,7 @@ from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.lineage import Lineage
 from lightning_unlearn.store.numbers import Numbers, as_set, pack_batches, union, within, without
 from lightning_unlearn.store.records import INPUTS, Model, RunRecord, Use
+from lightning_unlearn.store.sightings import doubt_about_start
 
 
 def check_name(name: object) -> None:
@@ -60,7 +61,7 @@ class RecordWriter:
                 replaces=replaces.id if replaces else None,
                 request=request,
                 forgotten=self._put(forgotten) if forgotten is not None else None,
-                gap=gap,
+                gap=gap or doubt_about_start(recipe),
             )
         return journal.records.models[number]
 

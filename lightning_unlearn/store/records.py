@@ -107,6 +107,8 @@ class Sighting:
     fingerprints: str
     names: str
     final: bool
+    sketches: str | None = None
+    """A blob by which they are known after rounding, or after their adapters were merged."""
 
 
 @dataclass

@@ -215,7 +215,7 @@ class ComparedRedo(Redo):
         elif start.differing and not self.afresh:
             self.differences.append(f"the start ({some(start.differing)})")
             state = copied(state_of(job.module))
-            self.origin = given_origin(job.store, state, job.erased, job.findings)
+            self.origin = given_origin(job.store, state, job.erased, job.findings, job.module)
             self.start_is_given = True
 
     def _check_against_record(self) -> None:

@@ -90,7 +90,8 @@ def save_without_erased(
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UnlearnError(f"{folder} is not empty, and is left as it is. Name a new folder.")
     homes = {Path(file["filename"]).parent for s in splits.values() for file in s.cache_files}
-    homes |= set(map(_searched, [search] if isinstance(search, str | os.PathLike) else search))
+    searched = set(map(_searched, [search] if isinstance(search, str | os.PathLike) else search))
+    homes |= searched
     erasures = _Erasures(Store(store), ids, subjects)
     tables = {name: split.with_format(None) for name, split in splits.items()}
     masks = erasures.in_splits(tables)
@@ -116,6 +117,11 @@ def save_without_erased(
     for path in leftovers if purge else ():
         cause = "it cannot be deleted" if verdicts[path] == _DELETABLE else verdicts[path]
         warn(f"{path} was not purged: {cause}. Look at it, and delete it yourself.")
+    if not searched and not all(split.cache_files for split in splits.values() if len(split)):
+        warn(
+            "The data is held in memory, so the files that it may have been read from were not "
+            "searched, and may still hold erased rows. Name their folders as search=."
+        )
     return CleanCopy(copy, sum(map(len, gone.values())), leftovers, purged)
 
 

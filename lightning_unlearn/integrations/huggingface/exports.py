@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_unlearn._learners.tracker import tracker_of
 from lightning_unlearn._lightning.module_copies import copy_of
-from lightning_unlearn._weights.hashes import State, digest_of
-from lightning_unlearn._weights.stored import Start, sight, state_of
-from lightning_unlearn._weights.taint import sources_of
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
+from lightning_unlearn.integrations.huggingface.internals import without_tying_views
 from lightning_unlearn.integrations.huggingface.models import (
     Processor,
     ensemble_in,
@@ -25,20 +21,23 @@ from lightning_unlearn.integrations.huggingface.models import (
     members_of,
     model_in,
 )
+from lightning_unlearn.integrations.huggingface.saved_files import (
+    Origins,
+    origins_of,
+    recorded_save,
+    sight_as_loaded,
+)
 from lightning_unlearn.methods._approximate.pretrained import (
     has_empty_adapter,
     refuse_quantised,
     weight_files,
 )
-from lightning_unlearn.store import Model, Store
-from lightning_unlearn.store.files import explain_write_errors, file_digest
+from lightning_unlearn.store import Store
+from lightning_unlearn.store.files import explain_write_errors
 from lightning_unlearn.store.journal import LEDGER_NAME
-from lightning_unlearn.store.roles import START
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def save_pretrained(
@@ -86,7 +85,7 @@ def save_pretrained(
         if merge and is_peft(model) and (ensemble is None or emptied):
             saved = _merged(model)
         _refuse_mixing(home, adapter=is_peft(saved))
-        origins = models_behind(opened, model) if opened else []
+        origins = origins_of(opened, model) if opened else Origins([])
         with explain_write_errors(home), recorded_save(opened, origins, saved, home):
             saved.save_pretrained(home)
             if processor := processor or getattr(getattr(member, "task", None), "processor", None):
@@ -96,72 +95,41 @@ def save_pretrained(
     return folders
 
 
-def models_behind(store: Store, model: nn.Module) -> list[Model]:
-    """The recorded models whose training shaped these weights."""
-    store.journal.refresh()
-    numbers = {source.model for source in sources_of(store, state_of(model)).values()}
-    return [store.lineage.model(number) for number in sorted(numbers)]
-
-
-@contextmanager
-def recorded_save(
-    store: Store | None, origins: list[Model], model: nn.Module, folder: Path
-) -> Iterator[None]:
-    """Record the weights that the block writes to ``folder``, and no file that it leaves alone."""
-    if store is None:
-        yield
-        return
-    before = _versions(model, folder)
-    try:
-        yield
-    finally:
-        # A save that failed may have written some of the weights.
-        for path, version in _versions(model, folder).items():
-            if version != before.get(path):
-                for origin in origins:
-                    store.artifacts.add(path, origin)
-
-
-def _versions(model: nn.Module, folder: Path) -> dict[Path, tuple[int, str]]:
-    """The time tells a save of the same bytes, and the digest one within a tick of the clock."""
-    files = weight_files(folder, adapter=False) + weight_files(folder, adapter=True)
-    # PEFT gives an adapter with a name of its own a folder of its own.
-    for name in model_in(model).active_adapters if is_peft(model) else ():
-        files += weight_files(folder / name, adapter=True)
-    return {path: (path.stat().st_mtime_ns, file_digest(path)) for path in files}
-
-
 def _merged(model: PeftModel) -> nn.Module:
-    refuse_quantised(model, "Pass merge=False to save the adapter alone")
+    otherwise = "Pass merge=False to save the adapter alone"
+    refuse_quantised(model, otherwise)
     if model.active_peft_config.is_prompt_learning:
         raise UnlearnError("A learned prompt cannot be merged into weights. Pass merge=False.")
-    return copy_of(model).merge_and_unload()
+    with without_tying_views(model):
+        copy = copy_of(model)
+    if tied := _untie_adapted(copy):
+        config = copy.get_base_model().config
+        if config.is_encoder_decoder:
+            # Their embeddings are tied whatever the config says, or it changes their logits.
+            raise UnlearnError(
+                f"The adapter is on {some(tied)}, whose weights are tied to other layers', so "
+                f"merging it would change those too. {otherwise}."
+            )
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return copy.merge_and_unload()
 
 
-def sight_as_loaded(store: Store, origins: Iterable[Model], saved: nn.Module) -> None:
-    """Merging, and loading in another precision, make new tensors that a fit must recognise."""
-    state = state_of(saved)
-    for origin in origins:
-        holder = store.lineage.latest(origin)
-        if "start" in holder.recipe and START not in holder.files:
-            continue
-        start = Start.of(store, holder).state
-        for dtype in _PRECISIONS:
-            digests, untrained = _digests_in(state, dtype), set(_digests_in(start, dtype).values())
-            # What is known already keeps its record, which says whether it is final.
-            known = store.sightings.sources(digests)
-            unchanged = Start()
-            unchanged.digests = {
-                name: own for name, own in digests.items() if own in untrained or name in known
-            }
-            sight(store, origin, state, unchanged, digests, final=False)
+def _untie_adapted(model: nn.Module) -> list[str]:
+    """Give adapted layers weights of their own: merging into a head would move the embeddings.
 
-
-def _digests_in(state: State, dtype: torch.dtype) -> dict[str, str]:
-    floats = (
-        n for n, value in state.items() if torch.is_tensor(value) and value.is_floating_point()
-    )
-    return {name: digest_of(state[name].to(dtype)) for name in floats}
+    Returns:
+        The layers that shared theirs.
+    """
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    uses, tied = Counter(weight.data_ptr() for weight in weights.values()), []
+    for name, weight in weights.items():
+        path, _, leaf = name.rpartition(".")
+        layer, _, inner = path.rpartition(".")
+        if uses[weight.data_ptr()] > 1 and inner in ("base_layer", "original_module"):
+            own = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+            setattr(model.get_submodule(path), leaf, own)
+            tied.append(layer)
+    return tied
 
 
 def _refuse_mixing(folder: Path, *, adapter: bool) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 from importlib.util import find_spec
@@ -25,6 +25,7 @@ from lightning_unlearn._weights.hashes import weights_hash
 from lightning_unlearn.integrations.huggingface.models import library, model_of
 
 if TYPE_CHECKING:
+    from torch import nn
     from transformers import Trainer, TrainerCallback
 
 _MAP_CACHE = r"cache-[0-9a-f]{16}(_\d{5}_of_\d{5})?\.arrow"
@@ -192,6 +193,16 @@ def is_cache_file(path: Path) -> bool:
     info = library("datasets").DatasetInfo.from_directory(str(folder))
     stems = (f"{info.dataset_name or info.builder_name}-{split}" for split in info.splits or ())
     return any(re.fullmatch(re.escape(stem) + _SPLIT_SHARD, path.name) for stem in stems)
+
+
+@contextmanager
+def without_tying_views(model: nn.Module) -> Iterator[None]:
+    """With ``ensure_weight_tying``, PEFT keeps tensors that it has done with, and cannot copy."""
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if "tied_adapter" in vars(layer).get("kwargs", ()):
+                stack.enter_context(patched(layer, kwargs={}))
+        yield
 
 
 def attention_of(config: object) -> str:

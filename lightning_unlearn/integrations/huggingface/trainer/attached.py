@@ -94,6 +94,7 @@ class Attached:
         if result.status in ("done", "nothing_to_do") and not options.get("dry_run"):
             # What is left of a retraining never saw the rows, and the user may want it.
             (self.pristine.restore_optimiser if self._has_retrained else self.pristine.restore)()
+        self.saves.after_request(result)
         return result
 
     def redo(self, job: Job, *, afresh: bool, everything: bool) -> Redo:
@@ -167,6 +168,7 @@ class Attached:
 
     def _run(self, fit: TrainerFit, *args: Any, **kwargs: Any) -> Any:
         self.pristine.take()
+        self.saves.before_training(fit.store)
         self.fit, self.callback._training = fit, self
         try:
             return fit.run(partial(self._train, *args, **kwargs))

@@ -10,8 +10,8 @@ from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.todays_data import last_runs, recorded_rows
 from lightning_unlearn._lightning.outside_state import OutsideState
 from lightning_unlearn._weights.hashes import digest_of
-from lightning_unlearn._weights.inheritance import REFERENCES, Origin, recorded_origin
-from lightning_unlearn._weights.stored import check_architecture
+from lightning_unlearn._weights.inheritance import REFERENCES, Origin, given_origin, recorded_origin
+from lightning_unlearn._weights.stored import check_architecture, copied
 from lightning_unlearn._weights.taint import sources_of
 from lightning_unlearn.errors import UnlearnError, counted
 from lightning_unlearn.integrations.huggingface.trainer.data import fit_data_of
@@ -22,8 +22,8 @@ from lightning_unlearn.integrations.huggingface.trainer.own_loaders import (
 )
 from lightning_unlearn.integrations.huggingface.trainer.references import (
     Weights,
-    origin_of,
     references_of,
+    title_of,
 )
 from lightning_unlearn.integrations.huggingface.trainer.settings import SETTINGS, check_settings
 from lightning_unlearn.integrations.huggingface.trainer.source_rows import SourceRows
@@ -139,4 +139,6 @@ class CheckedSetUp(ComparedRedo):
         return origin
 
     def _given_reference(self, name: str, weights: Weights) -> Origin:
-        return origin_of(self.job.store, name, weights, erased=self.job.erased)
+        job, state = self.job, copied(weights.state())
+        given = job.erased, job.findings, weights.module
+        return given_origin(job.store, state, *given, title_of(name))

@@ -22,6 +22,7 @@ from lightning_unlearn._runtime.draws import moved
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import global_state, restore_global_state
 from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._weights.ancestry import read_quantised
 from lightning_unlearn._weights.inheritance import REFERENCES, Origin, reference_role
 from lightning_unlearn._weights.module_state import keyed
 from lightning_unlearn._weights.state_files import to_bytes
@@ -259,6 +260,7 @@ class TrainerFit:
             gap=earlier.gap,
         )
         self._start = Start.of(store, self.model)
+        read_quantised(self._start, model_of(self._trainer))
 
     def _record_result(self, run: RunRecord) -> str:
         store, trainer = self.store, self._trainer

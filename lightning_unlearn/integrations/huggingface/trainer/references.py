@@ -12,13 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from lightning_unlearn._weights.ancestry import (
+    ancestry_of,
+    describe_suspicion,
+    parents_in,
+    read_quantised,
+    suspects_in,
+)
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn._weights.inheritance import Origin, describe_inheritance
 from lightning_unlearn._weights.stored import Start, copied, put_weights, state_of
-from lightning_unlearn._weights.taint import refuse_tainted, sources_of
+from lightning_unlearn._weights.taint import refuse_tainted
+from lightning_unlearn.errors import warn
 from lightning_unlearn.integrations.huggingface.internals import is_logger
 from lightning_unlearn.integrations.huggingface.models import model_of
-from lightning_unlearn.store import Erased, Store
+from lightning_unlearn.store import Store
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -72,20 +80,20 @@ def origin_of(
     name: str,
     weights: Weights,
     planned: Origin | None = None,
-    erased: Erased | None = None,
 ) -> Origin:
-    """Where some weights came from. Tainted ones are refused.
+    """Where some weights came from, for a fit. Tainted ones are refused.
 
     Args:
         planned: What a request has put there, unless a callback has since loaded others.
-        erased: For an exact request, which also refuses what was only approximately unlearned.
     """
     start = Start(copied(weights.state()))
     if planned and planned.start.hash == start.hash:
+        read_quantised(planned.start, weights.module)
         return planned
-    sources = sources_of(store, start.state)
-    parents = {source.model for source in sources.values()}
-    refuse_tainted(store, parents, title_of(name), erased, exact=erased is not None)
+    sources = ancestry_of(store, start, weights.module)
+    refuse_tainted(store, parents := parents_in(sources), title_of(name))
+    for suspect in suspects_in(sources):
+        warn(describe_suspicion(store, title_of(name), suspect))
     inherited = describe_inheritance(start.state, sources)
     if planned:
         parents, inherited = parents | {*planned.parents}, inherited | planned.inherited

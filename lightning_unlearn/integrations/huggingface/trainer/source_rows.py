@@ -65,7 +65,9 @@ class Split:
     @cached_property
     def _one_to_one(self) -> tuple[Any, dict[bytes, int]]:
         keys = [*map(_key, self.source)]
-        dataset = self.source.map(lambda _, place: {_PLACE: place}, with_indices=True)
+        # Caches beside the dataset's files would be new copies of the erased rows.
+        in_memory = {"keep_in_memory": True} if hasattr(self.source, "cache_files") else {}
+        dataset = self.source.map(lambda _, place: {_PLACE: place}, with_indices=True, **in_memory)
         for step in self.steps:
             dataset = step.repeat(self.trainer, dataset, one_to_one=True)
         found = {keys[int(row[_PLACE])]: place for place, row in enumerate(dataset)}
