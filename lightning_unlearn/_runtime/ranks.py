@@ -16,6 +16,7 @@ from lightning_unlearn._runtime.patches import do_nothing, patched
 from lightning_unlearn._runtime.per_object import Remembered
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store import Model, RunRecord, Store
+from lightning_unlearn.store.reopening import reopened
 from lightning_unlearn.store.store import has_store
 
 T = TypeVar("T")
@@ -152,7 +153,7 @@ def open_on_every_rank(trainer: Trainer, path: Path, *, create: bool) -> Store:
     """The Trainer's processes must be connected already."""
     ranks = Ranks(trainer.global_rank, trainer.world_size)
     if not ranks.together:
-        return Store(path, create=create)
+        return Store(path, create=True) if create else reopened(path)
     identity = ranks.lead(lambda: Store(path, create=create).records.identity)
 
     def open_the_same() -> Store:

@@ -25,6 +25,7 @@ from lightning_unlearn.requests import UnlearnResult
 from lightning_unlearn.sisa.fit_marks import AVOIDING_RETRAINS
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.ids import distinct_ids
+from lightning_unlearn.store.reopening import reopened
 from lightning_unlearn.store.store import has_store, store_path
 
 _OWN_ARGUMENTS = ("trainer", "model", "train_dataloaders", "val_dataloaders", "datamodule")
@@ -122,7 +123,7 @@ class Recipe:
                 on_the_way = {"receipts": False, "purge": False, "purge_remote": False}
                 earlier.append(self._serve(chain, segment, choice, options | on_the_way))
                 if options.get("dry_run"):
-                    return _planned_through(earlier[0], chain[segment + 1 :], Store(self.store))
+                    return _planned_through(earlier[0], chain[segment + 1 :], reopened(self.store))
         result = self._serve(chain, len(chain) - 1, choice, options)
         for part in earlier:
             result.samples_retrained += part.samples_retrained
@@ -183,12 +184,12 @@ class Recipe:
         return Builder(self.function, self.store, self.name)
 
     def _is_fitted(self) -> bool:
-        model = Store(self.store).lineage.find(self.name)
+        model = reopened(self.store).lineage.find(self.name)
         return model is not None and model.weights is not None
 
     def _chain(self) -> list[Model]:
         """The model's earlier fits that it started from, and then the model."""
-        lineage = Store(self.store).lineage
+        lineage = reopened(self.store).lineage
         model = lineage.require(self.name)
         return [*lineage.earlier_fits(model), model]
 
@@ -222,7 +223,7 @@ class Recipe:
 
     def _warn_of_full_retrains(self, ids: list[str]) -> None:
         """By a dry run for one of ``ids``, which finds whatever a real request would."""
-        traced = Store(self.store).trace(ids)
+        traced = reopened(self.store).trace(ids)
         trained = [e.id for e in traced if e.model == self.name and e.verdict == "trained"]
         try:
             with warnings.catch_warnings(action="ignore", category=UnlearnWarning):

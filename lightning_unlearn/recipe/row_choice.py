@@ -13,6 +13,7 @@ from lightning_unlearn.store.columns import Ids, Subjects
 from lightning_unlearn.store.numbers import Numbers, contains, union
 from lightning_unlearn.store.records import INPUTS, Use
 from lightning_unlearn.store.registry import UNKNOWN
+from lightning_unlearn.store.reopening import reopened
 from lightning_unlearn.store.store import has_store
 from lightning_unlearn.store.token_search import among
 
@@ -40,7 +41,7 @@ class RowChoice:
     def keeps(self, ids: Ids, subjects: Subjects) -> Mask:
         if not has_store(self.store):
             return np.ones(len(ids), bool)
-        store = Store(self.store)
+        store = reopened(self.store)
         is_asked = _barred(store, self._asked(store), ids, subjects)
         kept = ~_barred(store, store.erasures.all(), ids, subjects)
         kept = kept | is_asked if self.keeps_request else kept & ~is_asked
@@ -56,7 +57,7 @@ class RowChoice:
 
     def reaches(self, model: Model) -> bool:
         """Whether ``model`` holds rows that are erased, or that the request is about to erase."""
-        store = Store(self.store)
+        store = reopened(self.store)
         erased = Erased.combined([store.erasures.all(), self._asked(store)])
         return bool(len(store.lineage.held(model, erased, "exact")))
 
@@ -71,7 +72,7 @@ class RowChoice:
     def order(self, ids: Ids) -> Numbers:
         if self.recorded is None:
             return np.arange(len(ids))
-        store = Store(self.store)
+        store = reopened(self.store)
         recorded = recorded_input_order(store, store.lineage.require(self.recorded))
         numbers = store.registry.numbers("sample", ids)
         places = np.full(max(recorded.max(initial=0), numbers.max(initial=0)) + 2, len(recorded))
@@ -81,7 +82,7 @@ class RowChoice:
     def side(self, use: Use, ids: Ids, proposed: Mask) -> Mask:
         if self.recorded is None:
             return proposed
-        store = Store(self.store)
+        store = reopened(self.store)
         lineage = store.lineage
         runs = lineage.runs(lineage.require(self.recorded))
         had = union(of(run, use) for run in runs for of in (lineage.members, lineage.used))

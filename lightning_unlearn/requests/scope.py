@@ -8,6 +8,7 @@ from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.requests.shared_work import named_requests
 from lightning_unlearn.store import Erased, Guarantee, Model, Store
 from lightning_unlearn.store.id_files import did_you_mean
+from lightning_unlearn.store.ledger import blob_name
 from lightning_unlearn.store.numbers import contains
 from lightning_unlearn.store.records import RequestRecord
 from lightning_unlearn.store.registry import UNKNOWN
@@ -117,13 +118,10 @@ class Scope:
     def _same_request(self) -> RequestRecord | None:
         if not (self.ids or self.subjects):
             return None
-        tokens_in, own = self.store.registry.tokens_in, self.own
+        own = self.own
+        names = tuple(map(blob_name, (own.sample_tokens.tobytes(), own.subject_tokens.tobytes())))
         for request in reversed(self.store.records.requests.values()):
-            if (
-                not request.cancelled
-                and np.array_equal(tokens_in(request.samples), own.sample_tokens)
-                and np.array_equal(tokens_in(request.subjects), own.subject_tokens)
-            ):
+            if (request.samples, request.subjects) == names and not request.cancelled:
                 # After a readmission, the same ids are a new request.
                 return request if self.store.erasures.of(request).same_as(own) else None
         return None

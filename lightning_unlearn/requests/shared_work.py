@@ -59,7 +59,8 @@ def sharers_of(store: Store, requests: Sequence[RequestRecord]) -> list[RequestR
     return [
         record
         for record in store.records.requests.values()
-        if record.id not in named
+        if record.pending
+        and record.id not in named
         and not published.isdisjoint(versions(record))
         and not store.queue.was_readmitted(record)
     ]

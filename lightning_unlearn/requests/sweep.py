@@ -4,15 +4,13 @@ from lightning_unlearn.store import Erased, Model, Store
 from lightning_unlearn.store.feature_files import delete_features, feature_roles
 from lightning_unlearn.store.numbers import union, within
 from lightning_unlearn.store.roles import (
-    CONTENTS,
-    ROWS,
     START,
     SUMS,
     WEIGHTS,
     segment_role,
     stage_role,
 )
-from lightning_unlearn.store.row_digests import RowDigests
+from lightning_unlearn.store.row_digests import delete_digests
 
 
 def sweep(store: Store) -> None:
@@ -45,11 +43,7 @@ def _delete_features(store: Store, model: Model, erased: Erased) -> None:
 
 def _delete_digests(store: Store, model: Model, erased: Erased) -> None:
     """A current model keeps those of rows that it still holds, for the request that serves it."""
-    gone = erased.tainting(max(model.runs, default=0))
-    for role in (ROWS, CONTENTS):
-        digests = RowDigests.of(store, model, role)
-        if digests and len(digests.within(gone).samples):
-            digests.without(gone).save(store, model, role)
+    delete_digests(store, model, erased.tainting(max(model.runs, default=0)))
 
 
 def _tainted_roles(store: Store, model: Model, erased: Erased) -> list[str]:

@@ -244,7 +244,7 @@ class ShardRedo(ComparedRedo):
         job, old = self.job, self.job.record
         files = kept_files(old, self._kept)
         roles = [*[START] * (not self.origin.renewed), RANDOM, ROWS, CONTENTS]
-        files |= {role: old.files[role] for role in roles if role in old.files}
+        files |= {role: file for role, file in old.files.items() if role.partition("/")[0] in roles}
         recipe: dict[str, Any] = old.recipe | describe_sharding(self._shards)
         recipe[LENGTH] = asdict(self._shards.length)
         recipe |= {"start": self.origin.start.hash, "inherited": self.origin.inherited}

@@ -96,7 +96,7 @@ class Erasures:
     def __init__(self, journal: Journal, registry: Registry) -> None:
         self._journal = journal
         self._registry = registry
-        self._all: tuple[object, Erased] | None = None
+        self._all: tuple[object, list[tuple[int, str, str]], Erased] | None = None
 
     def all(self) -> Erased:
         records = self._journal.records
@@ -104,10 +104,12 @@ class Erasures:
         # Blobs are named by their content, so this covers all that the answer depends on.
         named = [(request.id, request.samples, request.subjects) for request in requests]
         tokens = [*records.tokens["sample"], *records.tokens["subject"]]
-        state = (named, tokens, list(records.readmissions), [*records.links, *records.packs])
-        if self._all is None or self._all[0] != state:
-            self._all = state, self.claims(requests).erased
-        return self._all[1]
+        state = (tokens, list(records.readmissions), [*records.links, *records.packs])
+        if self._all is None or self._all[0] != state or named[: len(self._all[1])] != self._all[1]:
+            self._all = state, named, self.claims(requests).erased
+        elif later := requests[len(self._all[1]) :]:
+            self._all = state, named, Erased.combined([self._all[2], self.claims(later).erased])
+        return self._all[2]
 
     def of(self, request: RequestRecord) -> Erased:
         readmissions = self._journal.records.readmissions

@@ -68,6 +68,11 @@ class Journal:
         self.ledger.catch_up()
         self._fold()
 
+    def reopen(self) -> None:
+        """Refresh, and forget what a new object would read again."""
+        self._key, self._sets = None, {}
+        self.refresh()
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """All that is appended inside takes effect together, or not at all."""

@@ -5,7 +5,7 @@ import json
 import sqlite3
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -48,6 +48,10 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
+def blob_name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def chain(previous: str, sequence: int, time: str, kind: str, payload: str) -> str:
     return hashlib.sha256(f"{previous}\n{sequence}\n{time}\n{kind}\n{payload}".encode()).hexdigest()
 
@@ -72,6 +76,7 @@ class Ledger:
     def __init__(self, path: Path, location: str | None = None) -> None:
         self.path, self.location = path, location or str(path.parent)
         self._refusal: str | None = None
+        self._left_as = self._stamp()
         with self._explained():
             self._database = sqlite3.connect(
                 path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
@@ -105,6 +110,10 @@ class Ledger:
     def catch_up(self) -> None:
         """Take in what other machines have written. A file shows that by itself."""
 
+    def is_as_left(self) -> bool:
+        """Whether nobody else has touched the file since this object opened it or last wrote."""
+        return not (self._refusal or self.in_transaction) and self._left_as == self._stamp()
+
     def check_format(self) -> int:
         [(found,)] = self._query("PRAGMA user_version")
         if found > FORMAT:
@@ -129,6 +138,8 @@ class Ledger:
         except BaseException:
             self._database.rollback()
             raise
+        if write:
+            self._left_as = self._stamp()
 
     def head(self) -> tuple[int, str]:
         rows = self._query("SELECT sequence, hash FROM head")
@@ -184,7 +195,7 @@ class Ledger:
 
     def put(self, data: bytes, *, private: bool = False) -> str:
         """Only a ``private`` one may be deleted later."""
-        digest = hashlib.sha256(data).hexdigest()
+        digest = blob_name(data)
         self._query("INSERT OR IGNORE INTO blobs VALUES (?, ?)", digest, data)
         return digest
 
@@ -193,7 +204,7 @@ class Ledger:
         if not rows:
             raise self.damaged(f"blob {digest[:12]} is missing from the ledger")
         data: bytes = rows[0][0]
-        if hashlib.sha256(data).hexdigest() != digest:
+        if blob_name(data) != digest:
             raise self.damaged(f"blob {digest[:12]} was edited: its hash does not match")
         return data
 
@@ -212,6 +223,12 @@ class Ledger:
 
     def damaged(self, cause: str) -> UnlearnError:
         return damaged(self.location, cause)
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        with suppress(OSError):
+            status = self.path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return None
 
     def _migrate(self) -> None:
         """Older entries mean what they did, so only the mark changes, with the first new entry."""

@@ -16,13 +16,14 @@ from lightning_unlearn.store.numbers import (
     unpack_visits,
     without,
 )
-from lightning_unlearn.store.records import INPUTS, Guarantee, Model, RunRecord, Use
+from lightning_unlearn.store.records import INPUTS, Guarantee, Model, Records, RunRecord, Use
 from lightning_unlearn.store.registry import Registry
 
 
 class Lineage:
     def __init__(self, journal: Journal, registry: Registry) -> None:
         self._journal, self._registry = journal, registry
+        self._later: tuple[Records, dict[int, Model]] = journal.records, {}
 
     def model(self, number: int) -> Model:
         return self._journal.records.models[number]
@@ -51,8 +52,16 @@ class Lineage:
 
     def latest(self, model: Model) -> Model:
         """The version that requests and resumed fits have since made of ``model``."""
+        if not model.replaced_by:
+            return model
+        # A failed transaction makes the records anew. Until then, a successor stays one.
+        if self._later[0] is not self._journal.records:
+            self._later = self._journal.records, {}
+        later, passed = self._later[1], []
         while model.replaced_by:
-            model = self.model(model.replaced_by)
+            passed.append(model.id)
+            model = later.get(model.id) or self.model(model.replaced_by)
+        later.update(dict.fromkeys(passed, model))
         return model
 
     def runs(self, model: Model) -> list[RunRecord]:

@@ -1,14 +1,13 @@
 """The ledger of a remote store. It lives in memory, and follows the log in the bucket."""
 
 import base64
-import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.store.ledger import Ledger, chain
+from lightning_unlearn.store.ledger import Ledger, blob_name, chain
 from lightning_unlearn.store.remote.blobs import Blob, described
 from lightning_unlearn.store.remote.bucket import Bucket, at_once
 from lightning_unlearn.store.remote.leases import Lease, leases_held, taken_over
@@ -98,7 +97,7 @@ class RemoteLedger(Ledger):
         if private:
             # The log is never deleted, so what may be shredded has a file of its own.
             return self._private.put(data)
-        digest = hashlib.sha256(data).hexdigest()
+        digest = blob_name(data)
         with self.transaction(write=True):
             if self.has(digest):
                 return digest
