@@ -63,6 +63,7 @@ nav:
       - queue.md
       - cli.md
       - store.md
+      - remote-store.md
       - faults.md
       - processes.md
   - Integrations:

@@ -1,4 +1,4 @@
-"""``cancel``, ``readmit`` and ``retire``: the commands that change a store."""
+"""``cancel``, ``readmit``, ``retire`` and ``copy``: the commands that look after a store."""
 
 from typing import Annotated
 
@@ -82,3 +82,28 @@ def retire(
     retired = [label for number, label in labels.items() if not opened.lineage.model(number).live]
     text = f"Retired {', '.join(retired)}. Delete your own copies of those weights too."
     print_answer({"retired": retired}, text, as_json=as_json)
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")],
+    destination: Annotated[
+        str, typer.Argument(help="A new folder or prefix, or an older copy of this store.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a store to a bucket, from one, or to another folder.
+
+    The private signing key stays behind. After a failure, the same command finishes the copy.
+    """
+    opened = Store(source)
+    there = opened.copy_to(destination)
+    lines = [
+        f"Copied {counted(len(there.lineage.live()), 'model')} and "
+        f"{counted(len(there.records.requests), 'request')} to {there.location}.",
+        "Go on with one of the two, and delete the other: later requests will not reach it.",
+    ]
+    if (key := opened.path / "signing-key.pem").exists():
+        lines.append(f"Keep {key}, which was not copied. Name it in LIGHTNING_UNLEARN_SIGNING_KEY.")
+    answer = {"source": opened.location, "destination": there.location}
+    print_answer(answer, "\n".join(lines), as_json=as_json)

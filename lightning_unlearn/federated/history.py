@@ -54,8 +54,8 @@ class History:
         model = self.store.lineage.find(name)
         if model is not None and model.kind != KIND:
             raise UnlearnError(
-                f"The model {name!r} in the store at {self.store.path} is no federation; its kind "
-                f"is {model.kind!r}. Give the federation a name= or a store= of its own."
+                f"The model {name!r} in the store at {self.store.location} is no federation; "
+                f"its kind is {model.kind!r}. Give the federation a name= or a store= of its own."
             )
         return model
 
@@ -133,8 +133,8 @@ class History:
     def _read(self, run: RunRecord, entry: dict[str, Any]) -> Played:
         if entry["format"] > _FORMAT:
             raise UnlearnError(
-                f"The rounds in the store at {self.store.path} have format {entry['format']}; this "
-                f"lightning-unlearn reads format {_FORMAT}. Upgrade it."
+                f"The rounds in the store at {self.store.location} have format {entry['format']}; "
+                f"this lightning-unlearn reads format {_FORMAT}. Upgrade it."
             )
         config = from_bytes(self.store.journal.ledger.get(entry["config"]))
         order = Order(**entry["order"], config=config)

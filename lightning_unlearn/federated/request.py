@@ -95,7 +95,7 @@ def _refuse_unknown(history: History, names: list[str]) -> None:
     store.journal.refresh()
     if strangers := [name for name, number in history.numbers(names).items() if number == UNKNOWN]:
         raise UnlearnError(
-            f"Unknown client {some(strangers)}: no federation in the store at {store.path} had it, "
-            "so nothing was erased. Check the spelling, or pass unknown='record' to go on and "
+            f"Unknown client {some(strangers)}: no federation in the store at {store.location} had "
+            "it, so nothing was erased. Check the spelling, or pass unknown='record' to go on and "
             f"refuse it in later rounds. {did_you_mean(store, [], strangers)}".rstrip()
         )

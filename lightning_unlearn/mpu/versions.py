@@ -27,7 +27,7 @@ def catch_up(store: Store, name: str, module: nn.Module) -> Model | None:
     while version.weights != weights:
         if version.replaces is None:
             raise UnlearnError(
-                f"The store at {store.path} has a model named {name!r}, and this "
+                f"The store at {store.location} has a model named {name!r}, and this "
                 f"{type(module).__name__} has neither its weights nor earlier ones of it. Load it "
                 "as before, in the same dtype, or through lightning_unlearn.load. For another "
                 "model, give another name=."

@@ -98,8 +98,8 @@ def require_intact(store: Store, digests: Any) -> None:
     for digest in digests:
         if not objects.intact(digest):
             raise UnlearnError(
-                f"The store at {store.path} is damaged: {objects.path(digest).name}, which holds "
-                f"features, is missing or does not match its hash. {ENCODE_AGAIN}"
+                f"The store at {store.location} is damaged: {objects.path(digest).name}, which "
+                f"holds features, is missing or does not match its hash. {ENCODE_AGAIN}"
             )
 
 

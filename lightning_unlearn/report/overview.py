@@ -32,7 +32,7 @@ def write_overview(path: str | os.PathLike[str], store: str | os.PathLike[str] |
     page = render(
         "lightning_unlearn.report",
         "overview.html",
-        path=opened.path,
+        path=opened.location,
         period=opened.queue.period,
         requests=requests,
         closed={record.id: record.closed for record in opened.records.requests.values()},

@@ -5,6 +5,7 @@ from lightning_unlearn.requests.isolation import isolation_of
 from lightning_unlearn.requests.result import Service, Status, UnlearnResult
 from lightning_unlearn.requests.scope import Scope
 from lightning_unlearn.store import Leftover
+from lightning_unlearn.store.other_machines import notes_on_other_machines
 
 
 def summarise(
@@ -40,6 +41,7 @@ def summarise(
         unknown=scope.unknown,
         notes=[*dict.fromkeys(note for service in services for note in service.notes), *notes],
     )
+    result.notes += notes_on_other_machines(left)
     if not approximate:
         result.isolation = isolation_of(map(vars, services))
     if len({service.name.partition("@")[0] for service in services}) == 1:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from lightning_unlearn.store.journal import Journal
 from lightning_unlearn.store.leftovers import Leftover
 from lightning_unlearn.store.lineage import Lineage
 from lightning_unlearn.store.numbers import Numbers, union
+from lightning_unlearn.store.other_machines import on_other_machines, with_machine
 from lightning_unlearn.store.records import Artifact, Model, RunRecord
 from lightning_unlearn.store.remote_copies import Location, remote_copies
 from lightning_unlearn.store.urls import is_url, without_credentials
@@ -61,7 +61,7 @@ class Artifacts:
 
     def add_location(self, location: Location, model: int, run: int | None = None) -> None:
         if "path" in location and self._journal.url:
-            location = location | {"host": socket.gethostname()}
+            location = with_machine(location)
         elif "path" in location and Path(location["path"]).drive == self._journal.folder.drive:
             # Lets a project be moved as a whole.
             relative = os.path.relpath(location["path"], self._journal.folder)
@@ -103,7 +103,7 @@ class Artifacts:
         records = self.located()
         files = [self._locate(*record) for record in records if "path" in record[1]]
         found: list[Leftover] = list(remote_copies(records, due))
-        found += _on_other_machines(records, due)
+        found += on_other_machines(self._journal.home, records, due)
         folders = _Folders()
         found += _rewritten(files, due, folders)
         found += self._copies(files, due, tainted, folders)
@@ -183,17 +183,6 @@ class Artifacts:
                     yield Leftover(path, None)
             for path in folders.matches(file.path.parent, file):
                 yield Leftover(path, digest, file.artifact.id)
-
-
-def _on_other_machines(
-    records: list[tuple[Artifact, Location]], due: set[int]
-) -> Iterator[Leftover]:
-    """That this machine lacks a file which another one wrote does not show that it is gone."""
-    here = socket.gethostname()
-    last = {(at["host"], at["path"]): artifact for artifact, at in records if "host" in at}
-    for (host, path), artifact in last.items():
-        if host != here and artifact.id in due and not (artifact.purged or os.path.exists(path)):
-            yield Leftover(f"{host}:{path}", None, artifact.id)
 
 
 def _rewritten(files: list[_File], due: set[int], folders: "_Folders") -> Iterator[Leftover]:

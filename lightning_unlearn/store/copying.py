@@ -1,9 +1,12 @@
 """Copying a store between folders and buckets. The copy appears, or moves on, in one step."""
 
+import socket
+
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.home import REQUESTS, Home
 from lightning_unlearn.store.journal import Journal, looks_private
 from lightning_unlearn.store.ledger import Ledger
+from lightning_unlearn.store.other_machines import COPIED_BY
 from lightning_unlearn.store.pseudonym_key import KEY_NAME, supplied_key
 from lightning_unlearn.store.shared_folders import SHARED
 
@@ -19,7 +22,7 @@ def copy_store(source: Journal, target: Home) -> None:
         _require_vacant(source, target)
         with target.beginning() as ledger:
             if ledger is not None:
-                _copy_keys(source, target)
+                _copy_side_files(source, target)
                 _copy_content(source, target, ledger)
     with target.locked(REQUESTS):
         copy = Journal(target.folder, create=False)
@@ -31,9 +34,12 @@ def copy_store(source: Journal, target: Home) -> None:
 
 
 def _require_vacant(source: Journal, target: Home) -> None:
-    """Files without a ledger are those of a damaged store, unless this copy left them."""
-    if target.read(_MARK) != source.records.identity["id"].encode():
-        target.require_no_remains()
+    """A copy replaces and deletes files, so there may be none but those of an earlier try."""
+    if not (target.is_empty() or target.read(_MARK) == source.records.identity["id"].encode()):
+        raise UnlearnError(
+            f"{target.location} is not empty, and holds no store, so nothing was copied. Give a "
+            "new folder or prefix."
+        )
 
 
 def _require_older_copy(source: Journal, copy: Journal) -> None:
@@ -50,8 +56,10 @@ def _require_older_copy(source: Journal, copy: Journal) -> None:
         )
 
 
-def _copy_keys(source: Journal, target: Home) -> None:
+def _copy_side_files(source: Journal, target: Home) -> None:
     target.keep(_MARK, source.records.identity["id"].encode())
+    if target.url:
+        target.keep(COPIED_BY, source.home.read(COPIED_BY) or socket.gethostname().encode())
     if public := source.home.read(_PUBLIC_KEY):
         target.keep(_PUBLIC_KEY, public)
     # A key that the user supplies stays with the user.

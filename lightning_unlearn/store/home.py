@@ -61,6 +61,12 @@ class Home:
         """The same, for a caller that is about to read it."""
         return self.exists()
 
+    def is_empty(self) -> bool:
+        """Whether the place has nothing but locks and half-written files."""
+        with explain_write_errors(self.folder):
+            names = os.listdir(self.folder) if self.folder.exists() else ()
+        return all(name.endswith((".lock", ".partial")) for name in names)
+
     def require_no_remains(self) -> None:
         """Where there is no ledger, there must be no sign that there was one."""
         has_key = (self.folder / KEY_NAME).exists() or is_supplied()

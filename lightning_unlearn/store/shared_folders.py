@@ -14,7 +14,12 @@ MPU_SECRETS, YOLO_PARTS = "mpu", "yolo/parts"
 SHARED = (MPU_SECRETS, YOLO_PARTS)
 _BUILT_FROM = {YOLO_PARTS: "yolo/versions"}
 # Half-written files, and what Ultralytics caches beside a dataset.
-_UNSHARED = re.compile(r".*\.(partial|tmp|cache)|[^/]*\.tmp/.*|.*/images/[^/]*\.npy", re.DOTALL)
+_UNSHARED = re.compile(r".*\.(partial|tmp|cache)|[^/]*\.tmp/.*|.*/images/[^/]*\.npy", re.S | re.I)
+
+
+def is_shared(name: str) -> bool:
+    """Ultralytics unpickles its caches, so none may come from another machine."""
+    return not _UNSHARED.fullmatch(name)
 
 
 class SharedFolder:
@@ -44,7 +49,7 @@ class SharedFolder:
         """Their paths within the folder."""
         found = (Path(top, name) for top, _, names in os.walk(self.path) for name in names)
         names = (path.relative_to(self.path).as_posix() for path in found)
-        return {name for name in names if not _UNSHARED.fullmatch(name)}
+        return set(filter(is_shared, names))
 
     def remove(self, names: Collection[str]) -> None:
         """From this machine, with the copies and caches that were made of them."""

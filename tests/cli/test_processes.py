@@ -30,6 +30,7 @@ ON_A_STORE = {
     "extend": (["2", "--days", "10", "--reason", "A complex case."], "Request 2"),
     "cancel": (["2"], "Request 2 is cancelled"),
     "readmit": (["007", "--reason", "consent"], "Readmitted 1 id"),
+    "copy": (["unlearn", "moved"], "Copied 2 models and 2 requests"),
     "retire": (["base"], "Retired base"),
 }
 A_ROUND = {

@@ -47,11 +47,13 @@ class RemoteHome(Home):
     def is_begun(self) -> bool:
         return self.ledger.log.position > 0
 
+    def is_empty(self) -> bool:
+        # The S3 console makes a folder by writing a key that is only the prefix.
+        return all(not key or key.startswith("locks/") for key in self.bucket.keys(""))
+
     def require_no_remains(self) -> None:
-        if (
-            any(key.endswith(".safetensors") for key in self.bucket.keys("objects/"))
-            and not self.exists()
-        ):
+        has_weights = any(key.endswith(".safetensors") for key in self.bucket.keys("objects/"))
+        if has_weights and not self.exists():
             raise damaged(self.location, "its log is missing, or a copy to it has not finished")
 
     @contextmanager
@@ -87,12 +89,9 @@ class RemoteHome(Home):
     def distrust_cache(self) -> None:
         self.ledger.trusts_cache = False
         self.ledger.log.check_bucket()
-        receipts = (
-            self.folder / "receipts" / Path(key).name for key in self.bucket.keys("receipts/")
-        )
-        at_once(
-            self.fetch, [path for path in receipts if path.suffix == ".json" and not path.exists()]
-        )
+        names = [Path(key).name for key in self.bucket.keys("receipts/") if key.endswith(".json")]
+        receipts = (self.folder / "receipts" / name for name in names)
+        at_once(self.fetch, [path for path in receipts if not path.exists()])
 
     def undeleted(self) -> list[str]:
         return self.ledger.undeleted()

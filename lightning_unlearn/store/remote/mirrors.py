@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from lightning_unlearn.store.files import explain_write_errors, file_digest, write_atomically
 from lightning_unlearn.store.remote.bucket import at_once
-from lightning_unlearn.store.shared_folders import SharedFolder
+from lightning_unlearn.store.shared_folders import SharedFolder, is_shared
 
 if TYPE_CHECKING:
     from lightning_unlearn.store.remote.ledger import RemoteLedger
@@ -112,7 +112,8 @@ class Mirror(SharedFolder):
 
     def _listed(self) -> dict[str, str]:
         shared, prefix = self._ledger.shared.items(), f"{self.name}/"
-        return {path[len(prefix) :]: digest for path, digest in shared if path.startswith(prefix)}
+        inside = {path[len(prefix) :]: digest for path, digest in shared if path.startswith(prefix)}
+        return {name: digest for name, digest in inside.items() if is_shared(name)}
 
     def _facts(self, name: str, index: Index) -> list[Any]:
         stamp, known = self._stamp(name), index.get(name, [])

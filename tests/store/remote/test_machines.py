@@ -121,18 +121,29 @@ def test_a_reader_that_is_far_behind_takes_packs_and_pages(remote, monkeypatch):
     assert len(list(store.journal.home.bucket.keys("log/", page=3))) == 14
 
 
-def test_a_checkpoint_on_another_machine_is_listed(remote, monkeypatch):
-    store = Store(remote.url, create=True)
-    with store.journal.transaction(), monkeypatch.context() as patch:
+@pytest.mark.parametrize("was_copied", [False, True])
+def test_a_checkpoint_on_another_machine_is_listed(remote, monkeypatch, was_copied):
+    store = Store("store" if was_copied else remote.url, create=True)
+    far, namesake, mounted = (Path(f"{n}.ckpt").resolve() for n in ("far", "namesake", "mounted"))
+    with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "gpu-7")
-        model = record_fit(store, "model", [1, 2])
-        for name in ("far.ckpt", "mounted.ckpt"):
-            Path(name).write_text(name)
-            store.artifacts.add(name, model)
-    Path("far.ckpt").unlink()
+        with store.journal.transaction():
+            model = record_fit(store, "model", [1, 2])
+            for path in (far, namesake, mounted):
+                path.write_text(path.name)
+                store.artifacts.add(path, model)
+        store = store.copy_to(remote.url) if was_copied else store
+    # This machine lacks one, and has a clean file of its own at the path of another.
+    far.unlink()
+    namesake.write_text("clean")
+    with store.journal.transaction():
+        store.artifacts.add(namesake, record_fit(store, "other", [2]))
     result = erase(store, [1], "model", [2], purge=True)
-    assert result.purged == [Path("mounted.ckpt").resolve()]
-    assert result.leftovers == result.unpurgeable == [f"gpu-7:{Path('far.ckpt').resolve()}"]
+    assert result.purged == [mounted] and namesake.exists()
+    # A store in a folder does not record what tells a mounted file from a copy.
+    unseen = {f"gpu-7:{path}" for path in (far, namesake, *[mounted] * was_copied)}
+    assert set(result.leftovers) == set(result.unpurgeable) == unseen
+    assert "on 'gpu-7'" in result.notes[-1]
 
 
 def test_a_pseudonym_key_that_the_user_supplies_is_not_in_the_store(place, monkeypatch, request):
@@ -187,7 +198,7 @@ def test_a_store_is_copied_there_and_back(remote, monkeypatch):
     remote.s3.mend()
     with pytest.raises(UnlearnError, match="a copy to it has not finished"):
         Store(remote.url, create=True)
-    local.copy_to(remote.url)
+    assert answer("copy", "store", remote.url)["destination"] == remote.url
     assert b"PRIVATE KEY" not in remote.everything()
 
     remote.become("second")
@@ -205,7 +216,10 @@ def test_a_store_is_copied_there_and_back(remote, monkeypatch):
 
     Store("stale").record([9])
     record_fit(Store("other", create=True), "model", [1])
-    for name, words in (("stale", "has recorded things"), ("other", "another store")):
+    Path("mine/mpu").mkdir(parents=True)
+    Path("mine/mpu/notes.txt").write_text("the user's own")
+    refusals = {"stale": "has recorded things", "other": "another store", "mine": "is not empty"}
+    for name, words in refusals.items():
         before = files_in(name)
         with pytest.raises(UnlearnError, match=words):
             there.copy_to(name)
@@ -225,3 +239,14 @@ def test_an_mpu_round_is_applied_on_another_machine(remote):
     assert secret in files_in(first := remote.become("first"))
     Store(remote.url)
     assert secret not in files_in(first) and secret not in remote.everything()
+
+
+def test_a_cache_that_ultralytics_would_unpickle_is_not_fetched(remote):
+    ledger = Store(remote.url, create=True).journal.ledger
+    with ledger.transaction(write=True):
+        digest = ledger.shared_files.put(b"a pickle")
+        for name in ("labels.cache", "labels/a.txt"):
+            ledger.share(f"yolo/parts/1/{name}", digest)
+    remote.become("second")
+    (parts := Store(remote.url).journal.home.shared("yolo/parts")).fetch()
+    assert [path.name for path in parts.path.rglob("*.*")] == ["a.txt"]

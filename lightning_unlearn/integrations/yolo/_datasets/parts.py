@@ -25,6 +25,7 @@ from lightning_unlearn.integrations.yolo._datasets.files import (
 )
 from lightning_unlearn.integrations.yolo._datasets.images import sha256, stem
 from lightning_unlearn.store.files import explain_write_errors
+from lightning_unlearn.store.shared_folders import SharedFolder
 
 _DIGEST_LENGTH = 64
 
@@ -91,10 +92,11 @@ class Part:
 class Pool:
     """One operation's view of the parts. ``keyed`` hashes text under the store's key."""
 
-    def __init__(self, folder: Path, keyed: Callable[[str], str]) -> None:
-        self.folder = folder
+    def __init__(self, shared: SharedFolder, keyed: Callable[[str], str]) -> None:
+        shared.fetch()
+        self._shared, self.folder = shared, shared.path
         self.keyed = keyed
-        self._lock = FileLock(folder.with_suffix(".lock"), is_singleton=True)
+        self._lock = FileLock(self.folder.with_suffix(".lock"), is_singleton=True)
         self._unsaved: dict[str, Part] = {}
 
     @cached_property
@@ -116,7 +118,7 @@ class Pool:
         """Whoever changes the pool or a version's folder holds this lock. It is re-entrant."""
         with explain_write_errors(self._lock.lock_file):
             acquired = self._lock.acquire()
-        with acquired:
+        with acquired, self._shared.changing():
             yield
 
     def holding(self, images: Collection[str]) -> Iterator[tuple[Part, int]]:
@@ -171,6 +173,8 @@ class Pool:
                 self.folder / f"{part.id}.json",
                 {f.name: getattr(part, f.name) for f in fields(part)},
             )
+        # Before a version names them.
+        self._shared.publish()
 
     def sweep(self) -> None:
         """Delete what a failed or interrupted operation wrote and never described."""

@@ -21,6 +21,7 @@ from lightning_unlearn.integrations.yolo._datasets.parts import Pool
 from lightning_unlearn.store import Store
 from lightning_unlearn.store.files import explain_write_errors
 from lightning_unlearn.store.ids import hex_tokens
+from lightning_unlearn.store.shared_folders import YOLO_PARTS
 
 
 @dataclass(frozen=True)
@@ -263,7 +264,7 @@ class Catalog:
     def pool(self) -> Pool:
         with explain_write_errors(self.folder):
             self.folder.mkdir(exist_ok=True)
-        return Pool(self.folder / "parts", self._keyed)
+        return Pool(self.store.journal.home.shared(YOLO_PARTS), self._keyed)
 
     def entries(self, kind: str) -> list[dict[str, Any]]:
         self.store.journal.refresh()
@@ -294,7 +295,7 @@ class Catalog:
         versions = {version.name: version for version in self.all()}
         if name not in versions:
             raise UnlearnError(
-                f"The store at {self.store.path} has no version {wanted!r}. It has "
+                f"The store at {self.store.location} has no version {wanted!r}. It has "
                 f"{some(list(versions)) or 'none'}."
             )
         return versions[name]
