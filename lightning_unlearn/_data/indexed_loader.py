@@ -109,8 +109,9 @@ class _Gathered(Forwarding):
         return len(self.wrapped)
 
     def __getitems__(self, indices: Any) -> tuple[Any, Any]:
-        dataset, rows = self.wrapped, indices
-        while type(dataset) is Subset:
+        dataset: Any = self.wrapped
+        rows = indices
+        while isinstance(dataset, Subset):
             dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
         places = torch.from_numpy(np.asarray(rows, np.int64) % len(dataset))
         return indices, [t.index_select(0, places.to(t.device)) for t in dataset.tensors]

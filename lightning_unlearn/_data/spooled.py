@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import shutil
 import tempfile
 import weakref
 from array import array
@@ -93,6 +94,17 @@ class SpooledRows(Dataset[Any]):
             packed = self._packed(row)
             with explain_write_errors("The temporary folder"):
                 self._ends.append(self._ends[-1] + self._file.write(packed))
+            if len(self) % _CHUNK == 0:
+                self._require_room()
+
+    def _require_room(self) -> None:
+        """A stream that never ends must not fill the disk."""
+        if self._ends[-1] > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+            raise UnlearnError(
+                f"{self._stream} has filled half of the free space in {folder} with "
+                f"{len(self):,} rows, and SISA reads it to its end. Have it end, or set TMPDIR to "
+                f"a larger disk, {_OR_LINEAGE}."
+            )
 
     def _packed(self, row: Any, *, memo: bool = True) -> bytes:
         pickler = _RowPickler(packed := io.BytesIO(), pickle.HIGHEST_PROTOCOL)

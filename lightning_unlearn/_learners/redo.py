@@ -22,6 +22,8 @@ class Cost:
 
     visits: int
     shards: list[int] = field(default_factory=list)
+    seconds: float | None = field(default=None, repr=False)
+    """If it can be foreseen. Ranks need not agree on it."""
 
 
 @dataclass

@@ -229,7 +229,7 @@ def _child_class(base: Any) -> type:
         def show_max_steps(self, steps: int) -> None:
             """A schedule may take its length from it, though it does not end this Trainer's fit."""
             self.shown_max_steps = steps
-            internals.resume_by_epochs(self)  # type: ignore[arg-type]
+            internals.resume_by_epochs(self)
 
         @property
         def max_steps(self) -> int:

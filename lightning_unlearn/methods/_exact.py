@@ -50,7 +50,7 @@ class ExactUpdate(MethodUpdate):
         job, redo, service = self.job, self._redo, self.service
         cost = self._cost = self._cost or redo.check()
         service.shards, service.samples_retrained = cost.shards, cost.visits
-        service.samples_full = job.visits
+        service.samples_full, service.seconds_left = job.visits, cost.seconds
         self._describe_isolation()
         service.details = redo.details
         if len(job.vanished):

@@ -219,7 +219,7 @@ class LifeCycle(Scope):
     ) -> None:
         if requests:
             facts = {"model": model.id if model else None, "published": published, **plain(service)}
-            del facts["best_checkpoint"]
+            del facts["best_checkpoint"], facts["seconds_left"]
             first, *others = (request.id for request in requests)
             also = {"also": others} if others else {}
             self.store.journal.append("request.served", request=first, **also, service=facts)
@@ -253,6 +253,9 @@ class LifeCycle(Scope):
     ) -> UnlearnResult:
         result = summarise(self, status, services, found, purged, notes)
         result.seconds = time.perf_counter() - self._started
+        left = [s.seconds_left for s in services if s.seconds_left is not None]
+        if status == "planned" and len(left) == len(services) > 0:
+            result.estimated_seconds = result.seconds + sum(left)
         return result
 
     def _undeleted(self, *, retry: bool = False) -> tuple[list[Leftover], list[str]]:

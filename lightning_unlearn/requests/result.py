@@ -30,7 +30,8 @@ class Service:
 
     ``samples_retrained`` and ``samples_full`` count sample visits: this request's, and those of
     training the model from the start. ``details`` is a method's own, and goes into the receipt.
-    ``best_checkpoint`` is for the result alone, since a receipt names no path.
+    ``best_checkpoint`` is for the result alone, since a receipt names no path. So is
+    ``seconds_left``, the time that planning expects the rest to take.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Service:
     compared: dict[str, Any] = field(default_factory=dict)
     weights_best: str | None = None
     best_checkpoint: Path | str | None = None
+    seconds_left: float | None = None
 
     def __post_init__(self) -> None:
         if self.guarantee == "exact":
@@ -94,6 +96,7 @@ class UnlearnResult:
         receipts: The receipt that this call wrote for each request, by its number. A retraining
             also serves the other requests whose samples it removes.
         remote: The leftovers that ``purge_remote=True`` deletes, if they have the recorded bytes.
+        estimated_seconds: After a dry run of SISA, how long the request is expected to take.
     """
 
     status: Status
@@ -126,6 +129,7 @@ class UnlearnResult:
     best_checkpoint: Path | str | None = None
     receipts: dict[int, Path] = field(default_factory=dict)
     remote: list[str] = field(default_factory=list)
+    estimated_seconds: float | None = None
 
     def __post_init__(self) -> None:
         if self.guarantee == "exact":
@@ -212,6 +216,8 @@ class UnlearnResult:
         cost = counted(self.samples_retrained, "sample visit")
         if self.samples_full:
             cost += f", {self.samples_retrained / self.samples_full:.1%} of a full retrain"
+        if self.estimated_seconds is not None:
+            cost += f", about {self.estimated_seconds:,.1f} s"
         return cost if self.status == "planned" else f"{cost}, {self.seconds:.2f} s"
 
     def _weights(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Retraining the shards that held erased samples, each from its last clean stage."""
 
+import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -34,6 +35,7 @@ from lightning_unlearn.sisa.recorded import (
 )
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
 from lightning_unlearn.sisa.step_check import StepReplay, Witness, choose_witnesses
+from lightning_unlearn.sisa.turns import expected_seconds
 from lightning_unlearn.store import Erased, Model, RunRecord
 from lightning_unlearn.store.erasures import FOREVER
 from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, union, within
@@ -82,7 +84,7 @@ class ShardRedo(ComparedRedo):
         return not self._kept
 
     def plan(self) -> Cost:
-        job = self.job
+        job, closing = self.job, 0.0
         modes = describe_module(job.store, job.module) if self.afresh else None
         self._shards = shards = shards_for(
             job, self._contents, job.erased, self.origin.start, "", self._sharding, modes
@@ -94,7 +96,10 @@ class ShardRedo(ComparedRedo):
             self._restarts = [Restart(plan) for plan in layout.plans()]
         else:
             self._measure_length()
+            began = time.perf_counter()
             shares = self._reusable()
+            # Publishing goes through every shard's files and records once more.
+            closing = time.perf_counter() - began
             if self.reads_rows:
                 shares = self._confirmed(shares)
             self._kept = [run for share in shares for run in share.kept]
@@ -104,7 +109,12 @@ class ShardRedo(ComparedRedo):
                 if len(share.kept) < len(share.runs)
             ]
         restarts = self._restarts
-        return Cost(sum(r.visits for r in restarts), [r.plan.shard for r in restarts])
+        seconds = expected_seconds(shards.turns(restarts), job.trained_runs)
+        return Cost(
+            sum(restart.visits for restart in restarts),
+            [restart.plan.shard for restart in restarts],
+            None if seconds is None else seconds + closing,
+        )
 
     def train(self, request: int) -> Retrained:
         job = self.job

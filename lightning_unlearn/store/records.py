@@ -51,6 +51,8 @@ class RunRecord:
     """A hash of its losses and weights after a few steps, for a short replay."""
     hooks_acted: bool = False
     """Whether its weights also changed between epochs, which a short replay would not show."""
+    seconds: float | None = None
+    """How long a stage took, from which a dry run estimates its own."""
 
     @property
     def samples_trained(self) -> int:

@@ -1,23 +1,25 @@
 """What stages keep in memory and on disk, and how their time is shared and foreseen."""
 
 import gc
+import time
 import weakref
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from lightning_unlearn import Store, verify, weights_hash
-from lightning_unlearn.sisa import stage_modules
+from lightning_unlearn.sisa import shards, stage_modules
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
 from lightning_unlearn.sisa.restarts import Restart
 from lightning_unlearn.sisa.turns import turns_of
 from lightning_unlearn.store import RunRecord
-from tests.models import Rows, loader, seeded
-from tests.sisa.fresh import fresh_hash, sharded
+from tests.models import Net, Rows, loader, seeded
+from tests.sisa.fresh import fresh_hash, ids_in, sharded
 
 
 class Modules(Callback):
@@ -65,6 +67,28 @@ def test_tensors_that_are_gathered_train_as_rows_that_are_stacked():
     table = TensorDataset(*default_collate([Rows()[index] for index in range(60)]))
     sharded(ids=2).fit(model := seeded(), loader(Subset(table, torch.arange(-50, 0))))
     assert weights_hash(model) == fresh_hash(None, data=[loader(Rows(range(10, 60)))])
+
+
+def test_a_dry_run_foresees_the_time_from_the_recorded_stages(monkeypatch):
+    class Clock:
+        """A row takes a second, and nothing else takes any time."""
+
+        now, perf_counter = 0, staticmethod(lambda: Clock.now)
+
+    class Slow(Net):
+        def loss(self, batch):
+            Clock.now += len(batch[0])
+            return super().loss(batch)
+
+    monkeypatch.setattr(shards, "time", Clock)
+    trainer = sharded()
+    trainer.fit(seeded(Slow), loader())
+    gone, began = ids_in(Store("store"), 1, 1)[:1], time.perf_counter()
+    plan, Clock.now = trainer.unlearn(gone, dry_run=True), 0
+    planning = time.perf_counter() - began
+    assert trainer.unlearn(gone).estimated_seconds is None
+    assert plan.estimated_seconds == pytest.approx(Clock.now, abs=2 * planning)
+    assert f"about {plan.estimated_seconds:.1f} s" in str(plan)
 
 
 def test_a_rank_takes_short_stages_while_another_has_a_long_one():

@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 from lightning_unlearn import Store, UnlearnError
+from lightning_unlearn.sisa import fit, layout
 from lightning_unlearn.sisa.length import Length
 from tests.models import Net, Rows, loader, recorded_batches, seeded, trainer
 from tests.sisa.fresh import assert_replays, fresh_hash, ids_in, sharded
@@ -100,6 +101,18 @@ def test_only_a_request_that_moves_the_rounded_length_retrains_every_shard():
         assert result.weights_after == fresh_hash(None, make=WarmsUp, data=[remaining], **options)
     assert any("rounded length of training" in note for note in result.notes)
     assert_replays(result, remaining, WarmsUp, **options)
+
+
+def test_a_model_without_a_recorded_length_keeps_its_thousand_steps(monkeypatch):
+    options = {"flags": {"max_epochs": 3}, "slices": 1}
+    with monkeypatch.context() as as_released:
+        as_released.setattr(fit, "LENGTH", "unknown to the release")
+        as_released.setattr(layout, "counts_steps", lambda *_: False)
+        (own := sharded(**options)).fit(seeded(WarmsUp), loader())
+        gone = ids_in(Store("store"), 0)[:13]
+        twin = fresh_hash(None, make=WarmsUp, data=[loader(Rows(without=gone))], **options)
+    result = own.unlearn(gone)
+    assert (result.shards, result.weights_after) == ([0], twin)
 
 
 def test_a_length_is_a_little_short_and_seldom_moves():

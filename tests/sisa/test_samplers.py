@@ -1,7 +1,9 @@
 """Samplers and streams keep their meaning in shards, and a request still gives the twin."""
 
 import random
+import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -166,3 +168,9 @@ def test_what_cannot_be_divided_is_refused_before_anything_is_recorded(build, ca
     with pytest.raises(UnlearnError, match=cause):
         sharded(ids=2).fit(seeded(schedule=False), build())
     assert Store("store").records.sequence == 1
+
+
+def test_a_stream_cannot_fill_the_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
+    with pytest.raises(UnlearnError, match="Parts has filled half of the free space"):
+        sharded(ids=2).fit(seeded(schedule=False), DataLoader(Parts(Rows(range(10_000))), 8))
