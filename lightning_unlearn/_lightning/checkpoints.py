@@ -126,11 +126,12 @@ class CheckpointWatch:
             self.record_files()
 
     def remove(self, filepath: Any) -> None:
-        is_remote = is_url(filepath) and self._strategy.is_global_zero
-        if is_remote:
+        # A request cannot look at a URL, or at this disk if it is served on another machine.
+        is_unseen = (is_url(filepath) or self.store.journal.url) and self._strategy.is_global_zero
+        if is_unseen:
             self.record_files()
         type(self._strategy).remove_checkpoint(self._strategy, filepath)
-        if is_remote:
+        if is_unseen:
             self._files.forget_if_gone(str(filepath))
 
     def record_files(self) -> None:

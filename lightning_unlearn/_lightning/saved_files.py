@@ -14,6 +14,7 @@ from lightning_unlearn.errors import warn
 from lightning_unlearn.requests.copies.files import cause_of, describe_url, fsspec_file
 from lightning_unlearn.store import Store
 from lightning_unlearn.store.artifacts import describe_file
+from lightning_unlearn.store.other_machines import with_machine
 from lightning_unlearn.store.remote_copies import Location
 from lightning_unlearn.store.urls import is_url
 
@@ -58,14 +59,18 @@ class SavedFiles:
         if any(os.path.realpath(write.path) == os.path.realpath(path) for write in self._writes):
             self.record_written()
 
-    def forget_if_gone(self, url: str) -> None:
-        """A request does not contact the storage, so it would list what Lightning has removed."""
-        location = describe_file(url)
-        # Whatever goes wrong, the URL stays listed.
+    def forget_if_gone(self, path: str) -> None:
+        """A request that cannot look would list what Lightning has removed."""
+        location = describe_file(path, is_written=False)
+        # Whatever goes wrong, the file stays listed.
         with suppress(Exception):
-            file = fsspec_file(location)
-            if not (file.hides_versions or file.sizes()):
-                ranks_of(self._store).record(_mark_gone, self._store, location["remote"])
+            if "path" in location:
+                is_gone = not os.path.lexists(location["path"])
+            else:
+                file = fsspec_file(location)
+                is_gone = not (file.hides_versions or file.sizes())
+            if is_gone:
+                ranks_of(self._store).record(_mark_gone, self._store, location)
 
     def _record(self, locations: list[Location], owners: list[Owner]) -> None:
         if locations:
@@ -108,6 +113,8 @@ def _read_back(path: str, before: dict[Path, Any]) -> list[Location]:
         return []
 
 
-def _mark_gone(store: Store, url: str) -> None:
+def _mark_gone(store: Store, removed: Location) -> None:
+    same = {"remote": removed.get("remote"), "path": removed.get("path")}
+    same["host"] = same["path"] and with_machine(removed)["host"]
     records = store.artifacts.located()
-    store.artifacts.mark_gone([a.id for a, location in records if location.get("remote") == url])
+    store.artifacts.mark_gone([a.id for a, at in records if same == {k: at.get(k) for k in same}])

@@ -27,12 +27,12 @@ class Resumption:
     def require_from(self, store: Store, name: str, fit: Model | None) -> None:
         """``fit`` is the name's last one."""
         if fit is None:
-            cause = f"the store at {store.path} has no fit in shards of {name!r}"
+            cause = f"the store at {store.location} has no fit in shards of {name!r}"
         elif self.weights == fit.recipe["start"]:
             # The user's Trainer saved it on an exception or a signal, with the untrained module.
             return
         elif self.model is None:
-            cause = f"no fit in the store at {store.path} saved it"
+            cause = f"no fit in the store at {store.location} saved it"
         elif _plan_of(saver := store.lineage.model(self.model)) == _plan_of(fit):
             return
         else:
