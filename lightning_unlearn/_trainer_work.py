@@ -13,9 +13,11 @@ from lightning_unlearn._learners.learner import LoadOptions, learner_of
 from lightning_unlearn._learners.record_checks import check_subjects, note_unchecked_validation
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._lightning.checkpoints import CheckpointWatch
+from lightning_unlearn._lightning.packages import require_whole_weights
 from lightning_unlearn._lightning.request_loggers import request_loggers
 from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.hashes import weights_hash
+from lightning_unlearn._weights.stored import state_of
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.methods import Method, resolve_method
 from lightning_unlearn.methods._approximate.pretrained import note_pretrained_base, source_files
@@ -56,6 +58,10 @@ class TrainerWork(Work):
         if not (cycle.names_rows or cycle.batch or job.forget is not None):
             raise UnlearnError("The request names nothing to erase. Pass ids or subjects=.")
         method = self._method or resolve_method(learner_of(job.record).default_method)
+        if isinstance(method, ExactMethod):
+            learner_of(job.record).check_strategy(job.trainer)
+        else:
+            require_whole_weights(job.trainer, "An approximate method")
         with as_template(job.given_module) as job.ensemble:
             if ranks.together and job.given_module is not None:
                 # A module's setup may wait for the other ranks.
@@ -149,4 +155,5 @@ def _if_current(job: Job) -> nn.Module | None:
     module: nn.Module | None = job.given_module
     if module is None or job.model is None:
         return module
-    return bound_ensemble(module) or module if weights_hash(module) == job.model.weights else None
+    is_current = weights_hash(state_of(module)) == job.model.weights
+    return bound_ensemble(module) or module if is_current else None

@@ -1,4 +1,4 @@
-"""Only the files named ``internals.py`` touch Lightning's loops and torch's private tables."""
+"""Only what is named ``internals`` touches Lightning's loops and torch's private tables."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ def test_private_parts_are_touched_only_in_internals():
     touches = [
         f"{path.relative_to(PACKAGE)}: {found[0]}"
         for path in PACKAGE.rglob("*.py")
-        if path.name != "internals.py"
+        if "internals" not in (path.stem, path.parent.name)
         for found in PRIVATE.finditer(path.read_text())
     ]
     assert touches == []

@@ -1,6 +1,7 @@
 """The start of any recorded fit: guarding its starting weights, and describing its set-up."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,13 +9,17 @@ from lightning.pytorch import Trainer
 from lightning_unlearn._data.fit_data import FitData
 from lightning_unlearn._data.spot_check import describe_rows
 from lightning_unlearn._lightning.checkpoints import CheckpointWatch
+from lightning_unlearn._lightning.packages import splits_weights
 from lightning_unlearn._lightning.settings import (
     describe_environment,
     describe_loaders,
     describe_trainer,
 )
+from lightning_unlearn._lightning.split_fits import record_interrupted
+from lightning_unlearn._runtime.patches import do_nothing
 from lightning_unlearn._weights.inheritance import describe_inheritance
 from lightning_unlearn._weights.module_state import describe_module
+from lightning_unlearn._weights.split.files import map_files_of
 from lightning_unlearn._weights.stored import Start, copied, state_of
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.store import Erased, Store
@@ -34,6 +39,12 @@ class FitStart:
         self.store = store
         self.watch = CheckpointWatch.on(trainer, store, sharded=sharded)
         self.watch.is_fitting = True
+        self._loads_late = splits_weights(trainer)
+        if self._loads_late:
+            map_files_of(store)
+            record_interrupted(module)
+            store.journal.refresh()
+            self.watch.after_late_load = partial(self.take_start, module)
         # A precision plugin may convert the weights, and then they could not be recognised.
         self._sources: dict[str, Source] = sources_of(store, state_of(module))
         self.start = Start()
@@ -53,7 +64,7 @@ class FitStart:
             self._sources = {}
         self.start = Start(copied(state_of(module)))
         self._sources |= self.store.sightings.sources(self.start.digests)
-        self.refuse_tainted(self.parents if is_guarded else ())
+        self.refuse_tainted(self.parents if is_guarded and not self._loads_late else ())
         self.recipe = {
             "start": self.start.hash,
             "inherited": describe_inheritance(self.start.state, self._sources),
@@ -63,11 +74,13 @@ class FitStart:
     def late_parents(self, module: Any) -> set[int]:
         """Those whose weights a hook loaded after the start was taken."""
         late = {s.model for s in sources_of(self.store, state_of(module)).values()} - self.parents
-        self.refuse_tainted(late)
+        # Only now is it certain that no checkpoint will replace the start.
+        self.refuse_tainted(late | self.parents if self._loads_late else late)
         return late
 
     def end_watch(self) -> None:
         self.watch.training, self.watch.checkpoint, self.watch.is_fitting = None, None, False
+        self.watch.after_late_load = do_nothing
         self.watch.record_files()
 
     def refuse_tainted(self, models: Iterable[int]) -> None:

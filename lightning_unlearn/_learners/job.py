@@ -12,17 +12,23 @@ from torch.utils.data import DataLoader
 
 from lightning_unlearn._data.fit_data import FitData
 from lightning_unlearn._data.loaders import is_stream, offered_indices
-from lightning_unlearn._learners.random_state import FIT_START, recorded_random
+from lightning_unlearn._learners.random_state import BUILT, recorded_random
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._lightning.internals import attach
-from lightning_unlearn._lightning.packages import from_package_of, require_supported_strategy
+from lightning_unlearn._lightning.packages import (
+    from_package_of,
+    require_supported_strategy,
+    splits_weights,
+)
 from lightning_unlearn._lightning.pre_fit_state import was_trained_here
 from lightning_unlearn._lightning.settings import unwrapped_module
 from lightning_unlearn._lightning.sources import Sources
+from lightning_unlearn._lightning.split_fits import require_fitting_strategy, split_as_for_a_fit
 from lightning_unlearn._runtime.draws import moved
 from lightning_unlearn._runtime.patches import do_nothing
 from lightning_unlearn._runtime.randomness import global_state, isolated, restore_global_state
 from lightning_unlearn._runtime.ranks import ranks_of
+from lightning_unlearn._weights.split.files import map_files_of
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Erased, Model, RunRecord, Store
@@ -61,6 +67,8 @@ class Job:
 
     def __post_init__(self) -> None:
         require_supported_strategy(self.trainer)
+        if splits_weights(self.trainer):
+            map_files_of(self.store)
         self.sources = self.given.filled_from(self.tracker.sources)
         self._has_new_datamodule = self.given.filled_from(Sources()).datamodule is not None
         self.random: dict[str, Any] = {}
@@ -115,6 +123,7 @@ class Job:
                 f"{got}. Pass model=, a LightningModule from the Trainer's own package; a newly "
                 "built one will do, since a tracked model's weights come from the store."
             )
+        require_fitting_strategy(trainer, module)
         sources, is_new = self.sources, module is not self.tracker.module
         attach(trainer, module, sources.train, sources.val, sources.datamodule)
         stage = from_package_of(trainer, "trainer.states.TrainerFn").FITTING
@@ -133,10 +142,20 @@ class Job:
                 before = global_state()
                 self._prepare_data(module)
                 module.setup(stage=stage)
-                module.configure_model()
+                self._build(module)
                 if moved(before, after := global_state()):
-                    self.random[FIT_START] = after
+                    self.random[BUILT] = after
+        elif splits_weights(trainer):
+            with isolated():
+                self._build(module)
         return module
+
+    def _build(self, module: Any) -> None:
+        if not splits_weights(self.trainer):
+            module.configure_model()
+        elif self.model:
+            # Without a record the job only reads the data, and no ranks are connected.
+            split_as_for_a_fit(self.trainer, module)
 
     @cached_property
     def val_loaders(self) -> Any:

@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.redo import Redo
 from lightning_unlearn._learners.tracker import Tracker
+from lightning_unlearn._lightning.packages import require_whole_weights
 from lightning_unlearn._weights.hashes import State
 from lightning_unlearn._weights.stored import (
     Start,
@@ -69,6 +70,7 @@ class Learner:
         checkpoints_hold_model: Whether a Lightning checkpoint can stand in for the model.
         redoes_earlier_fits: A request also trains again, from their recorded settings, the earlier
             fits of the same name that the model was started from.
+        takes_split_weights: It trains under strategies such as FSDP.
     """
 
     kind: ClassVar[str] = ""
@@ -76,10 +78,15 @@ class Learner:
     plans_batches: ClassVar[bool] = False
     checkpoints_hold_model: ClassVar[bool] = True
     redoes_earlier_fits: ClassVar[bool] = False
+    takes_split_weights: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         # The latest is asked first, so a subclass can take over some of its parent's models.
         _LEARNERS.insert(0, cls())
+
+    def check_strategy(self, trainer: Trainer) -> None:
+        if not self.takes_split_weights:
+            require_whole_weights(trainer, "SISA, a probe or a model that was trained elsewhere")
 
     # How it trains
 

@@ -10,6 +10,8 @@ from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.roles import RANDOM
 
 OTHER_RANKS = "other_ranks"
+BUILT = "built"
+"""The state once the layers are built, from which ``configure_optimizers`` goes on."""
 FIT_START = "fit_start"
 """The state after the module's ``setup``, which may build its layers only the first time."""
 

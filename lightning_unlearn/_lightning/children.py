@@ -100,7 +100,7 @@ class Children:
         with quiet():
             child: Trainer = internals.quickly_built(
                 _child_class(from_package_of(parent, "Trainer")),
-                accelerator=parent.accelerator,
+                accelerator=internals.accelerator_for_child(parent),
                 plugins=[fresh_precision_plugin(parent), parent.strategy.checkpoint_io],
                 callbacks=[*callbacks[:place], *own, *callbacks[place:]],
                 logger=loggers or False,

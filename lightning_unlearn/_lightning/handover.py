@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_unlearn._lightning import internals
 from lightning_unlearn._lightning.packages import callbacks_of, classes
 from lightning_unlearn._lightning.pre_fit_state import OwnCallback
+from lightning_unlearn._lightning.split_fits import dumping_own_parts
 from lightning_unlearn._weights.stored import copied, put_weights, state_of
 
 _NOT_TRAINING_STATE = ("hyper_parameters", "hparams_name", "hparams_type", "datamodule_hyper")
@@ -147,4 +148,5 @@ class HandoverTaker(_LastCallback, OwnCallback):
 
 
 def _dumped(trainer: Trainer) -> dict[str, Any]:
-    return copy.deepcopy(training_state(internals.dump_checkpoint(trainer), trainer))
+    with dumping_own_parts(trainer):
+        return copy.deepcopy(training_state(internals.dump_checkpoint(trainer), trainer))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.multiprocessing
 from lightning.pytorch import Trainer
 
-from lightning_unlearn._lightning.internals import spawns
+from lightning_unlearn._lightning.internals import connect_processes, spawns
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.store.files import scratch_folder, write_atomically
 
@@ -45,7 +45,7 @@ def on_every_rank(trainer: Trainer, function: Callable[..., T], arguments: dict[
 
 
 def _connected(trainer: Trainer, call: Callable[[Trainer], T]) -> T:
-    trainer.strategy.setup_environment()
+    connect_processes(trainer)
     return call(trainer)
 
 

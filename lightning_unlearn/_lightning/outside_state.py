@@ -27,6 +27,9 @@ from lightning_unlearn._lightning.snapshot import is_data
 from lightning_unlearn._runtime.internals import is_metric
 from lightning_unlearn._runtime.randomness import owned_generators, restore_states, states_of
 from lightning_unlearn._weights.hashes import digest_of
+from lightning_unlearn._weights.split.internals import own_attributes, own_class
+from lightning_unlearn._weights.split.modules import own_tensors
+from lightning_unlearn._weights.split.tensors import is_dtensor
 
 _OURS = "lightning_unlearn"
 _MOST_VALUES = 5000
@@ -67,14 +70,14 @@ class OutsideState:
         skipped: Sequence[Any] = (),
     ) -> None:
         self._arguments = trainer, module, list(loaders), others, skipped
-        self._package = type(module).__module__.partition(".")[0]
+        self._package = own_class(module).__module__.partition(".")[0]
         self._leaves: dict[str, list[Any]] = defaultdict(list)
         self._savers: list[Callable[[], Callable[[], Any]]] = []
         self.learned: set[str] = set()
         self.logs: set[str] = set()
         callbacks = [c for c in users_callbacks(trainer) if self._is_users(type(c))]
         parts = [part for part in module.modules() if not is_metric(part)]
-        weights = module.state_dict(keep_vars=True).values()
+        weights = own_tensors(module)
         # Holding them keeps their ids from being used again.
         known = (*module.modules(), *weights, *users_callbacks(trainer), *skipped)
         self._seen = {id(value): value for value in known}
@@ -83,8 +86,8 @@ class OutsideState:
             self._visit(type(other).__name__, other, _DEPTH)
         for owner in (*callbacks, *parts):
             learned = set(self.learned)
-            for name, value in vars(owner).items():
-                if _is_unrecorded(owner, name, value, self._is_users(type(owner))):
+            for name, value in own_attributes(owner).items():
+                if _is_unrecorded(owner, name, value, self._is_users(own_class(owner))):
                     self._visit(name, value, _DEPTH)
             if not isinstance(owner, nn.Module):
                 # A callback's attributes are reset for each child Trainer.
@@ -158,7 +161,7 @@ class OutsideState:
         elif isinstance(value, partial):
             visit((value.func, value.args, value.keywords))
         elif isinstance(value, nn.Module):
-            visit((type(value), *value.state_dict(keep_vars=True).values()))
+            visit((type(value), *own_tensors(value)))
         elif generators := [found for found in owned_generators(value) if found is value]:
             self._leaves[name].append(states_of(generators))
             self._savers.append(lambda: partial(restore_states, generators, states_of(generators)))
@@ -168,7 +171,9 @@ class OutsideState:
             visit(vars(value), own=own and is_own)
 
     def _array(self, name: str, value: Any, own: bool) -> None:
-        # Sparse, lazy and other unusual tensors go uncompared.
+        # Split, sparse, lazy and other unusual tensors go uncompared.
+        if is_dtensor(value):
+            return
         with suppress(RuntimeError, TypeError, ValueError):
             tensor = (value if isinstance(value, Tensor) else torch.tensor(_sample(value))).detach()
             self._leaves[name].append([tuple(value.shape), digest_of(_sample(tensor))])

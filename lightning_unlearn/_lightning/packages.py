@@ -41,13 +41,39 @@ def _resolve(package: str, path: str) -> Any:
 
 
 def require_supported_strategy(trainer: lightning.pytorch.Trainer) -> None:
-    """Others split or wrap the weights, so that no rank holds a model that can be hashed."""
+    """Others keep weights or state where they cannot be hashed or put back."""
     strategy = trainer.strategy
     is_single = isinstance(strategy, classes("strategies.SingleDeviceStrategy"))
-    if not (is_single or type(strategy) in classes("strategies.DDPStrategy")):
+    is_ddp = type(strategy) in classes("strategies.DDPStrategy")
+    if not (is_single or is_ddp or splits_weights(trainer)):
         raise UnlearnError(
-            f"The strategy {type(strategy).__name__} is not supported: lineage needs the whole "
-            "model on every rank. Use one device, or strategy='ddp' or 'ddp_spawn'."
+            f"The strategy {type(strategy).__name__} is not supported: its weights and state "
+            "cannot be recorded. Use one device, strategy='ddp', 'ddp_spawn' or 'fsdp', or a "
+            "ModelParallelStrategy."
+        )
+    if is_fsdp1(trainer) and not vars(strategy)["kwargs"]["use_orig_params"]:
+        raise UnlearnError(
+            "FSDPStrategy(use_orig_params=False) is not supported: it takes the parameters out of "
+            "the module. Leave that argument at Lightning's default."
+        )
+
+
+def is_fsdp1(trainer: lightning.pytorch.Trainer) -> bool:
+    return isinstance(trainer.strategy, classes("strategies.FSDPStrategy"))
+
+
+def splits_weights(trainer: lightning.pytorch.Trainer) -> bool:
+    """Whether each rank holds only a part of the model."""
+    kinds = classes("strategies.FSDPStrategy", "strategies.ModelParallelStrategy")
+    return isinstance(trainer.strategy, kinds)
+
+
+def require_whole_weights(trainer: lightning.pytorch.Trainer, what: str) -> None:
+    if splits_weights(trainer):
+        raise UnlearnError(
+            f"{what} needs the whole model on each rank, and {type(trainer.strategy).__name__} "
+            "splits it. Use one device or strategy='ddp' for that. Under FSDP, LineageCallback "
+            "and method='retrain' work."
         )
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_unlearn._lightning.packages import callbacks_of, classes
 from lightning_unlearn._lightning.snapshot import Snapshot
 from lightning_unlearn._runtime.per_object import Remembered
+from lightning_unlearn._weights.split.modules import own_tensors
 
 _DISPLAYS = classes("callbacks.ProgressBar", "callbacks.ModelSummary")
 _PARENT_ONLY = classes("callbacks.OnExceptionCheckpoint", "cli.SaveConfigCallback")
@@ -88,7 +89,5 @@ def lazy_layers(
 
 def _shared(trainer: Trainer, module: nn.Module | None = None) -> list[object]:
     module = module or trainer.lightning_module
-    parts = (
-        [] if module is None else [*module.modules(), *module.state_dict(keep_vars=True).values()]
-    )
+    parts = [] if module is None else [*module.modules(), *own_tensors(module)]
     return [trainer, *callbacks_of(trainer), *trainer.loggers, *parts]

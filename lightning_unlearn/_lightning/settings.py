@@ -18,7 +18,7 @@ from lightning_unlearn._lightning.clock import CLOCK_STOP, timers_behind
 from lightning_unlearn._lightning.internals import compiled_in_place
 from lightning_unlearn._lightning.packages import classes
 from lightning_unlearn._lightning.pre_fit_state import callback_snapshot, users_callbacks
-from lightning_unlearn._lightning.strategy_state import describe_strategy
+from lightning_unlearn._lightning.strategy_state import SPLIT, describe_strategy
 from lightning_unlearn._lightning.trainer_flags import (
     SHAPING_FLAGS,
     VALIDATION_FLAGS,
@@ -88,6 +88,12 @@ def describe_loaders(fit_data: FitData, *, sharded: bool) -> dict[str, Any]:
 def processes_behind(model: Model) -> int:
     """How many processes shared each of its batches."""
     return int(model.recipe.get("sisa", model.recipe["loaders"]["shaping"]).get("processes", 1))
+
+
+def was_split(model: Model) -> bool:
+    """Whether FSDP or tensor parallelism split its weights among the ranks of its fit."""
+    conditions = model.recipe.get("environment", {}).get(_CONDITIONS, {})
+    return SPLIT in (conditions.get("strategy") or ())
 
 
 def describe_environment(trainer: Trainer) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from lightning_unlearn._lightning.internals import MODULE_ATTRIBUTES
 from lightning_unlearn._lightning.packages import classes
 from lightning_unlearn._runtime.internals import MODULE_BOOKKEEPING, buffer_table, unsaved_buffers
 from lightning_unlearn._weights.hashes import digest_of
+from lightning_unlearn._weights.split.internals import own_attributes
+from lightning_unlearn._weights.split.tensors import is_dtensor
 
 MODES_BEFORE = "_modes_before_unlearning"
 # What torch and Lightning keep on these objects is theirs to manage.
@@ -71,7 +73,9 @@ def _tensors(layer: Any) -> list[Tensor]:
 
 
 def _attributes(owner: object) -> dict[str, Any]:
-    attributes = {name: value for name, value in vars(owner).items() if name not in _MANAGED}
+    attributes = {
+        name: value for name, value in own_attributes(owner).items() if name not in _MANAGED
+    }
     if isinstance(owner, nn.Module):
         attributes |= unsaved_buffers(owner)
     return attributes
@@ -98,6 +102,8 @@ def _same(one: Any, other: Any, depth: int) -> bool:
         return True
     if type(one) is not type(other) or not depth:
         return False
+    if is_dtensor(one):
+        one, other = one.to_local(), other.to_local()
     if isinstance(one, Tensor) and one.layout != torch.strided:
         return digest_of(one) == digest_of(other)
     if isinstance(one, Tensor):

@@ -9,6 +9,8 @@ from lightning.pytorch import Trainer
 from lightning_unlearn._lightning import internals
 from lightning_unlearn._lightning.packages import callbacks_of
 
+SPLIT = "split"
+
 
 def copy_of_state(trainer: Trainer, state: dict[str, Any]) -> dict[str, Any]:
     """A deep copy of such attributes, which still refers to the Trainer and what it runs."""
@@ -31,8 +33,10 @@ def _copy(value: Any, shared: list[object]) -> Any:
 
 
 def describe_strategy(trainer: Trainer, state: dict[str, Any]) -> dict[str, Any]:
-    """Nothing for Lightning's own, so that one process can serve what several have fitted."""
+    """Nothing for Lightning's DDP, so that one process can serve what several have fitted."""
     described: dict[str, Any] = {}
+    if splitting := internals.describe_splitting(trainer):
+        described[SPLIT] = splitting
     if internals.has_own_strategy(trainer):
         public = {name: value for name, value in state.items() if not name.startswith("_")}
         described[type(trainer.strategy).__name__] = {

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from lightning_unlearn._runtime.internals import is_metric, unsaved_buffers
 from lightning_unlearn._weights.hashes import State, digest_of
 from lightning_unlearn._weights.lora import describe_adapters
+from lightning_unlearn._weights.split.internals import own_attributes, unwrapped_name
+from lightning_unlearn._weights.split.modules import is_split, split_state
+from lightning_unlearn._weights.split.tensors import is_dtensor
 from lightning_unlearn.errors import some
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Store
@@ -61,10 +64,12 @@ def check_starting_state(
 ) -> None:
     """Compare a newly built module with the record. ``fixed`` is what training never changed."""
     changed = changed_constants(store, module, recorded)
+    buffers = {unwrapped_name(n): b for n, b in module.named_buffers(remove_duplicate=False)}
+    values = split_state(module) if is_split(module) else buffers
     changed += [
         name
-        for name, buffer in module.named_buffers(remove_duplicate=False)
-        if name in fixed and digest_of(buffer.to(fixed[name].dtype)) != digest_of(fixed[name])
+        for name in buffers
+        if name in fixed and digest_of(values[name].to(fixed[name].dtype)) != digest_of(fixed[name])
     ]
     if changed:
         findings.refuse(
@@ -81,7 +86,7 @@ def _constants(module: nn.Module) -> dict[str, Any]:
         if is_metric(part):
             # A TorchMetrics metric, whose state is only reported.
             continue
-        values = {name: value for name, value in vars(part).items() if not name.startswith("_")}
+        values = {name: v for name, v in own_attributes(part).items() if not name.startswith("_")}
         values |= unsaved_buffers(part)
         values |= {f"hparams.{name}": value for name, value in getattr(part, "hparams", {}).items()}
         found |= {f"{prefix}.{k}".lstrip("."): v for k, v in values.items() if _is_numeric(v)}
@@ -105,6 +110,5 @@ def keyed(store: Store, digests: Mapping[str, str]) -> dict[str, str]:
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_numeric, value))
-    return isinstance(value, int | float | Tensor | np.ndarray | np.number) and not isinstance(
-        value, bool
-    )
+    is_number = isinstance(value, int | float | Tensor | np.ndarray | np.number)
+    return is_number and not (isinstance(value, bool) or is_dtensor(value))

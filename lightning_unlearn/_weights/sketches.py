@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_unlearn._weights.lora import BASE, adapted_layers, products_for
+from lightning_unlearn._weights.split.tensors import whole
 from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 
 CORNER = 128
@@ -48,9 +49,10 @@ def corner_of(tensor: Tensor) -> Tensor:
 
 def corners_of(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """All that sketching needs of a state. An adapter's factors are small, and stay whole."""
+    gathered = ((name, whole(value)) for name, value in state.items())
     return {
         name: value.detach().to("cpu", copy=True) if ".lora_" in name else corner_of(value)
-        for name, value in state.items()
+        for name, value in gathered
         if is_plain(value) and value.ndim and value.numel()
     }
 

@@ -7,7 +7,7 @@ therefore gives a file that any safetensors reader opens.
 import json
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lightning_unlearn._weights.split.tensors import SplitTensor
 from lightning_unlearn.errors import UnlearnError
 
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -26,17 +27,14 @@ _DTYPES = {name: kind for name, kind in vars(torch).items() if isinstance(kind, 
 
 
 def to_bytes(tree: Any) -> bytes:
-    packer = _Packer()
-    nesting = json.dumps(packer.pack(tree, ""), separators=(",", ":"))
+    tensors, nesting = unnested(tree)
     # Without any tensor, safetensors 0.4 writes a header that is not JSON.
-    tensors = packer.tensors or {"none": torch.zeros(1)}
-    return safetensors.torch.save(tensors, metadata={"tree": nesting})
+    return safetensors.torch.save(tensors or {"none": torch.zeros(1)}, metadata={"tree": nesting})
 
 
 def from_bytes(data: bytes) -> Any:
     try:
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        return _unpack(json.loads(header["__metadata__"]["tree"]), _Loaded(data))
+        return nested(header_of(data)["__metadata__"]["tree"], _Loaded(data))
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise UnlearnError(
             f"A stored file is not one that lightning-unlearn wrote ({error!r}). Restore the "
@@ -44,9 +42,25 @@ def from_bytes(data: bytes) -> Any:
         ) from error
 
 
+def header_of(data: bytes) -> Any:
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+
+
+def unnested(tree: Any) -> tuple[dict[str, Any], str]:
+    """Its tensors by their paths, and the rest as JSON."""
+    packer = _Packer()
+    nesting = json.dumps(packer.pack(tree, ""), separators=(",", ":"))
+    return packer.tensors, nesting
+
+
+def nested(nesting: str, read: Callable[[str], Tensor]) -> Any:
+    """The reverse of :func:`unnested`."""
+    return _unpack(json.loads(nesting), read)
+
+
 class _Packer:
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor | SplitTensor] = {}
         self._names: dict[tuple[Any, ...], str] = {}
         self._alive: list[Tensor] = []
         self._storages: set[int] = set()
@@ -61,6 +75,8 @@ class _Packer:
             return value
         if isinstance(value, Tensor) and str(value.layout) in ("torch.strided", *_LAYOUTS):
             return self._pack_tensor(value, path)
+        if isinstance(value, SplitTensor):
+            return {"tensor": self._add(value, path)}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value).removeprefix("torch.")}
         if isinstance(value, bytes):
@@ -97,11 +113,14 @@ class _Packer:
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         self._alive.append(tensor)
         if view not in self._names or not tensor.numel():
-            while path in self.tensors:
-                path += "'"
-            self._names[view] = path
-            self.tensors[path] = self._by_itself(tensor)
+            self._names[view] = self._add(self._by_itself(tensor), path)
         return self._names[view]
+
+    def _add(self, tensor: Tensor | SplitTensor, path: str) -> str:
+        while path in self.tensors:
+            path += "'"
+        self.tensors[path] = tensor
+        return path
 
     def _by_itself(self, tensor: Tensor) -> Tensor:
         """safetensors refuses views of one storage. A large state is not copied without need."""
@@ -118,23 +137,23 @@ class _Loaded:
     def __init__(self, data: bytes) -> None:
         self._tensors = safetensors.torch.load(data)
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __call__(self, name: str) -> Tensor:
         self._tensors[name] = self._tensors[name].clone()
         return self._tensors[name]
 
 
-def _unpack(node: Any, tensors: _Loaded) -> Any:
+def _unpack(node: Any, read: Callable[[str], Tensor]) -> Any:
     if not isinstance(node, dict):
         return node
     [(tag, body)] = node.items()
     match tag:
         case "tensor":
-            return tensors[body]
+            return read(body)
         case "complex":
-            return torch.view_as_complex(tensors[body])
+            return torch.view_as_complex(read(body))
         case "sparse":
             parts, shape, layout = body
-            indices, values = _unpack(parts, tensors)
+            indices, values = _unpack(parts, read)
             entries = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
             return entries.coalesce().to_sparse(layout=_LAYOUTS[layout])
         case "dtype":
@@ -148,7 +167,7 @@ def _unpack(node: Any, tensors: _Loaded) -> Any:
             array = np.frombuffer(bytes.fromhex(content), dtype).reshape(shape).copy()
             return array[()] if scalar else array
         case "deque":
-            return deque(_unpack(body[0], tensors), body[1])
+            return deque(_unpack(body[0], read), body[1])
         case _ if tag in _MAPPINGS:
-            return _MAPPINGS[tag]({_unpack(k, tensors): _unpack(v, tensors) for k, v in body})
-    return _SEQUENCES[tag](_unpack(item, tensors) for item in body)
+            return _MAPPINGS[tag]({_unpack(k, read): _unpack(v, read) for k, v in body})
+    return _SEQUENCES[tag](_unpack(item, read) for item in body)

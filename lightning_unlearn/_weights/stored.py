@@ -1,18 +1,21 @@
 """Weights in the store. What training left as it started is stored once, in the starting file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lightning_unlearn._runtime.ranks import ranks_of
-from lightning_unlearn._weights.hashes import State, combine_digests, digests_of
+from lightning_unlearn._runtime.ranks import Ranks, ranks_of
+from lightning_unlearn._weights.hashes import State, combine_digests, digests_of, state_dict_of
 from lightning_unlearn._weights.lora import adapters_of
 from lightning_unlearn._weights.sketches import changes_of, corners_of, pack_changes
+from lightning_unlearn._weights.split.files import gathered_file, mapped_state, maps_files
+from lightning_unlearn._weights.split.modules import is_split, put_split_weights
+from lightning_unlearn._weights.split.tensors import SplitTensor, split_names, unsplit_part
 from lightning_unlearn._weights.state_files import from_bytes, to_bytes
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.store import Model, Store
@@ -22,9 +25,13 @@ T = TypeVar("T")
 
 
 def state_of(module: nn.Module) -> State:
-    """The ``state_dict``, less any lazy parameters that have no values yet."""
-    state = module.state_dict()
-    return {name: value for name, value in state.items() if not nn.parameter.is_lazy(value)}
+    """The ``state_dict``, less any tensors that have no values yet."""
+    return {name: value for name, value in state_dict_of(module).items() if _has_values(value)}
+
+
+def _has_values(value: Any) -> bool:
+    tensor = value.local if isinstance(value, SplitTensor) else value
+    return not (nn.parameter.is_lazy(tensor) or getattr(tensor, "is_meta", False))
 
 
 def copied(state: State) -> State:
@@ -44,13 +51,29 @@ def copied(state: State) -> State:
     return {name: copy(value) for name, value in state.items()}
 
 
+def first_ranks_copy(ranks: Ranks, state: State) -> State:
+    """The first rank's state on every rank, with each one's own parts of what is split."""
+    unsplit = ranks.lead(lambda: copied(unsplit_part(state)))
+    return copied({name: state[name] for name in split_names(state)}) | unsplit
+
+
 def read_file(store: Store, model: Model, role: str) -> Any:
     if role not in model.files:
         raise UnlearnError(
             f"The store no longer has the {role!r} file of {model.label!r}: the fit did not "
             "finish, or the file held erased samples. Unlearn, fit or retire that model."
         )
+    if maps_files(store):
+        return mapped_state(store, model.files[role])
     return from_bytes(store.journal.objects.get(model.files[role]))
+
+
+def prepared_file(state: State) -> Callable[[], bytes]:
+    """Every rank prepares it, since split weights are gathered now. The first then asks for it."""
+    if not split_names(state):
+        return partial(to_bytes, state)
+    gathered = gathered_file(state)
+    return lambda: gathered
 
 
 @dataclass
@@ -85,16 +108,39 @@ class Start:
 
 
 def weights_file(state: State, start: Start, digests: Mapping[str, str] | None = None) -> bytes:
-    absent = dict.fromkeys(sorted(start.digests.keys() - state.keys()))
-    return to_bytes(start.changed(state, digests) | absent)
+    return to_bytes(_differences(state, start, digests))
+
+
+def _differences(state: State, start: Start, digests: Mapping[str, str] | None) -> State:
+    return start.changed(state, digests) | dict.fromkeys(
+        sorted(start.digests.keys() - state.keys())
+    )
 
 
 def save_weights(store: Store, model: Model, state: State, start: Start) -> str:
     """Store ``state`` as a single model's weights, and return its hash."""
+    return _saver(model, state, start)(store)
+
+
+def prepared_weights(model: Model, state: State, start: Start) -> Callable[[Store], str]:
+    """:func:`save_weights` in two steps, of which every rank takes the first."""
+    if split_names(state):
+        return _saver(model, state, start)
+    return partial(save_weights, model=model, state=state, start=start)
+
+
+def _saver(model: Model, state: State, start: Start) -> Callable[[Store], str]:
     digests = digests_of(state)
-    with store.journal.transaction():
-        store.recording.add_file(model, weights_file(state, start, digests), WEIGHTS)
-        return sight(store, model, state, start, digests, final=True)
+    file = prepared_file(_differences(state, start, digests))
+    weights, record = _sighting(state, start, digests, adapters_of(model))
+
+    def save(store: Store) -> str:
+        with store.journal.transaction():
+            store.recording.add_file(model, file(), WEIGHTS)
+            record(store, model)
+        return weights
+
+    return save
 
 
 def read_weights(store: Store, model: Model, start: Start, role: str = WEIGHTS) -> State:
@@ -146,13 +192,25 @@ def sight(
 ) -> str:
     """Make the tensors that training changed recognisable, and return the weights hash."""
     digests = digests or digests_of(state)
-    changed = start.changed(state, digests)
-    marks = {name: digests[name] for name, value in changed.items() if is_distinctive(value)}
-    weights = combine_digests(digests)
-    changes = changes_of(start.corners, state, changed, adapters_of(model)) if final else []
-    sketches = pack_changes(changes) if changes else None
-    ranks_of(store).record(_add_sighting, store, model, weights, marks, final, sketches)
+    weights, record = _sighting(state, start, digests, adapters_of(model) if final else None)
+    ranks_of(store).record(record, store, model)
     return weights
+
+
+def _sighting(
+    state: State, start: Start, digests: Mapping[str, str], adapters: Mapping[str, Any] | None
+) -> tuple[str, Callable[[Store, Model], None]]:
+    """The weights hash, and what records it. Only final weights come with their ``adapters``."""
+    changed, final = start.changed(state, digests), adapters is not None
+    marks = {name: digests[name] for name, value in changed.items() if is_distinctive(value)}
+    weights, sketches = combine_digests(digests), None
+    if adapters is not None:
+        corners = corners_of({name: state[name] for name in split_names(state)})
+        changes = changes_of(start.corners, state | corners, changed, adapters)
+        sketches = pack_changes(changes) if changes else None
+    return weights, partial(
+        _add_sighting, weights=weights, marks=marks, final=final, sketches=sketches
+    )
 
 
 def _add_sighting(
@@ -168,6 +226,7 @@ def _add_sighting(
 
 def is_distinctive(value: Any) -> bool:
     """Counters and constant tensors turn up in unrelated models too."""
+    value = value.gather() if isinstance(value, SplitTensor) else value
     if not isinstance(value, Tensor) or not value.numel() or value.layout != torch.strided:
         return False
     if value.is_complex():
@@ -181,7 +240,7 @@ def is_distinctive(value: Any) -> bool:
 
 
 def check_architecture(module: nn.Module, state: Mapping[str, Any], label: str) -> None:
-    own = module.state_dict()
+    own = state_dict_of(module)
     lazy = {name for name, value in own.items() if nn.parameter.is_lazy(value)}
     shapes = {
         name: {getattr(side[name], "shape", None) for side in (own, state)}
@@ -195,6 +254,7 @@ def check_architecture(module: nn.Module, state: Mapping[str, Any], label: str) 
             ("it lacks", state.keys() - own.keys()),
             ("it also has", own.keys() - state.keys() - lazy),
             ("it has other shapes for", reshaped),
+            ("it has no memory, on the meta device, for", _on_meta(own)),
         )
         if names
     ]
@@ -205,8 +265,17 @@ def check_architecture(module: nn.Module, state: Mapping[str, Any], label: str) 
         )
 
 
+def _on_meta(state: State) -> list[str]:
+    return [
+        n for n, value in state.items() if not (nn.parameter.is_lazy(value) or _has_values(value))
+    ]
+
+
 def put_weights(module: nn.Module, state: Mapping[str, Any]) -> None:
     """Copy values and dtypes into the module's own tensors, which keeps tied weights tied."""
+    if is_split(module):
+        put_split_weights(module, state)
+        return
     for name, tensor in module.state_dict(keep_vars=True).items():
         value = state.get(name)
         if (

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_unlearn._weights.hashes import digests_of
+from lightning_unlearn._weights.split.tensors import split_names
 from lightning_unlearn.errors import UnlearnError, counted
 from lightning_unlearn.store import Erased, Store
 from lightning_unlearn.store.sightings import Source
@@ -13,7 +14,9 @@ STATE_KEYS = ("state_dict", "current_model_state")
 
 
 def sources_of(store: Store, state: Mapping[str, Any]) -> dict[str, Source]:
-    return store.sightings.sources(digests_of(state)) if store.records.sightings else {}
+    # Every rank must help to hash split weights, whatever it has read of the store so far.
+    is_worth_hashing = store.records.sightings or split_names(state)
+    return store.sightings.sources(digests_of(state)) if is_worth_hashing else {}
 
 
 def stamped_model(store: Store, checkpoint: Mapping[str, Any]) -> int | None:

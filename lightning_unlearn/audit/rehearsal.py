@@ -15,7 +15,7 @@ from lightning_unlearn._learners.learner import Builder, learner_of
 from lightning_unlearn._learners.record_checks import check_against_record, check_subjects
 from lightning_unlearn._learners.tracker import Tracker, tracker_of
 from lightning_unlearn._lightning.module_copies import built_by
-from lightning_unlearn._lightning.packages import from_package_of
+from lightning_unlearn._lightning.packages import from_package_of, require_whole_weights
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.randomness import isolated, seed_globals
 from lightning_unlearn._weights.inheritance import Origin, recorded_origin
@@ -70,6 +70,7 @@ def rehearsing(
 ) -> Iterator[Rehearsal]:
     """Check the Trainer, the module and the data against the record, as a request would."""
     from_package_of(trainer, "Trainer")
+    require_whole_weights(trainer, "Training a reference")
     if isinstance(start, nn.Module) or not (start is None or callable(start)):
         raise UnlearnError(
             f"start= is a {type(start).__name__}. Pass a function that builds the module anew, "

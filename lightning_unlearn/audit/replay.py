@@ -16,6 +16,7 @@ from lightning_unlearn._learners.learner import learner_of
 from lightning_unlearn._learners.record_checks import check_against_record
 from lightning_unlearn._learners.tracker import Tracker, tracker_of
 from lightning_unlearn._lightning.launchers import on_every_rank
+from lightning_unlearn._lightning.packages import splits_weights
 from lightning_unlearn._lightning.settings import processes_behind
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.ranks import ranks_of, share_among_ranks
@@ -63,7 +64,7 @@ class Replay:
 
     def run_on_every_rank(self, evidence: Evidence) -> list[Check]:
         """Training that was data-parallel replays only on as many processes."""
-        if self.trainer.world_size == 1:
+        if self.trainer.world_size == 1 and not splits_weights(self.trainer):
             return self.run(evidence)
         if tracker := tracker_of(self.trainer, self.module):
             self.module = tracker.module if self.module is None else self.module

@@ -64,6 +64,7 @@ class LearnerCallback(Callback, OwnCallback):
 
     def setup(self, trainer: Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         learner = learner_for(self.tracker, pl_module)
+        learner.check_strategy(trainer)
         hooks = (learner.fit_hooks if stage == "fit" else learner.evaluation_hooks)(self.tracker)
         hooks.setup(trainer, pl_module, stage)
         self._hooks = hooks

@@ -39,6 +39,7 @@ _MOST_THREADS = 256
 
 
 class TrainedProbeLearner(PlainLearner):
+    takes_split_weights = False
     probe: ClassVar[type[Probe]] = TrainedProbe
     head_fit: ClassVar[type[HeadFit]] = TrainedFit
     plans_batches = True

@@ -7,12 +7,12 @@ from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.tracker import Tracker, tracker_of
 from lightning_unlearn._lightning.internals import set_max_epochs, spawns
 from lightning_unlearn._lightning.outside_state import OutsideState
-from lightning_unlearn._lightning.packages import classes, require_one_process
+from lightning_unlearn._lightning.packages import classes, require_one_process, splits_weights
 from lightning_unlearn._lightning.prefixed_logger import SilentLogger
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.internals import uncompiled
 from lightning_unlearn._weights.hashes import State
-from lightning_unlearn._weights.stored import put_weights
+from lightning_unlearn._weights.stored import put_weights, state_of
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.loop import UnlearnLoop
 from lightning_unlearn.recipe.run import Setup
@@ -87,7 +87,9 @@ class Handle:
 
     def start_from(self, state: State) -> None:
         module = uncompiled(self.setup.model)
-        module.configure_model()
+        # Splitting the layers has to wait for the fit, which connects the ranks.
+        if not (splits_weights(self.setup.trainer) and state_of(module).keys() >= state.keys()):
+            module.configure_model()
         put_weights(module, state)
 
     def fit(self) -> None:

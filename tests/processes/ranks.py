@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch.multiprocessing
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 FORKED = {"strategy": "ddp_fork", "devices": 2}
@@ -28,3 +30,16 @@ def all_succeed(*processes):
     finally:
         for process in processes:
             process.kill()
+
+
+def on_ranks(count, script, *arguments, start_method="fork"):
+    """Run ``script`` in that many processes, as a launcher such as ``torchrun`` would."""
+    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    torch.multiprocessing.start_processes(
+        _as_rank, (where, script, arguments), count, start_method=start_method
+    )
+
+
+def _as_rank(rank, where, script, arguments):
+    os.environ.update(where, LOCAL_RANK=str(rank))
+    script(*arguments)

@@ -11,8 +11,10 @@ from lightning_unlearn._learners.job import Job
 from lightning_unlearn._learners.random_state import recorded_random
 from lightning_unlearn._runtime.draws import draws_since_seeding, moved, seed_of
 from lightning_unlearn._runtime.randomness import owned_generators, states_of
-from lightning_unlearn._weights.hashes import State, digest_of
+from lightning_unlearn._weights.hashes import State, digest_of, digests_of
 from lightning_unlearn._weights.module_state import changed_constants
+from lightning_unlearn._weights.split.internals import unwrapped_name
+from lightning_unlearn._weights.split.tensors import SplitTensor, whole
 from lightning_unlearn._weights.stored import Start, is_distinctive, read_file, state_of
 from lightning_unlearn._weights.taint import sources_of
 from lightning_unlearn.store.roles import RANDOM, WEIGHTS
@@ -40,10 +42,11 @@ class StartComparison:
 
 def compare_start(job: Job, start: Start) -> StartComparison:
     given = _as_recorded(state_of(job.module), start.state)
+    digests = digests_of(given)
     changed = sorted(
         name
         for name in given.keys() | start.state.keys()
-        if name not in given or digest_of(given[name]) != start.digests.get(name)
+        if name not in given or digests[name] != start.digests.get(name)
     )
     # The first release did not describe the module of a transformers.Trainer.
     described = job.record.recipe.get("module")
@@ -111,7 +114,7 @@ def _is_trained(
         n for n in _comparable(given, recorded, changed) if _same_shape(learned.get(n), given[n])
     ]
     along, moved_by, trained_by = _products(
-        (given[name] - recorded[name], learned[name] - recorded[name]) for name in names
+        (whole(given[name]) - recorded[name], learned[name] - recorded[name]) for name in names
     )
     share = _TRAINED_IN_A_RECIPE if job.tracker.recipe else _TRAINED
     return along > max(_ALONG_TRAINING * (moved_by * trained_by) ** 0.5, share * trained_by)
@@ -125,7 +128,7 @@ def _is_repeated(
     redrawn = sum(
         given[name].numel()
         for name in _comparable(given, recorded, changed)
-        if not _are_related(given[name], recorded[name])
+        if not _are_related(whole(given[name]), recorded[name])
     )
     if not redrawn and _has_untrained_parameter(job, recorded, changed, learned):
         return True
@@ -138,7 +141,7 @@ def _is_repeated(
 
 def _has_untrained_parameter(job: Job, recorded: State, changed: list[str], learned: State) -> bool:
     """A frozen tensor agrees under any seed, so only one that training moves counts."""
-    parameters = {name for name, _ in job.module.named_parameters()}
+    parameters = {unwrapped_name(name) for name, _ in job.module.named_parameters()}
     return any(is_distinctive(recorded.get(n)) for n in (learned.keys() & parameters) - {*changed})
 
 
@@ -153,14 +156,14 @@ def _as_recorded(state: State, recorded: Mapping[str, Any]) -> State:
     """A precision plugin converts the weights only when a fit begins."""
     return {
         name: value.to("cpu", recorded[name].dtype)
-        if isinstance(value, Tensor) and isinstance(recorded.get(name), Tensor)
+        if isinstance(value, Tensor | SplitTensor) and isinstance(recorded.get(name), Tensor)
         else value
         for name, value in state.items()
     }
 
 
 def _same_shape(value: Any, other: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape == other.shape
+    return isinstance(value, Tensor | SplitTensor) and value.shape == other.shape
 
 
 def _comparable(given: State, recorded: State, names: list[str]) -> list[str]:

@@ -29,7 +29,7 @@ from lightning_unlearn.store.roles import segment_role
 
 class PlainLearner(Learner):
     kind = KIND
-    redoes_earlier_fits = True
+    redoes_earlier_fits = takes_split_weights = True
 
     def trains(self, tracker: Tracker, module: LightningModule) -> bool:
         return tracker.sharding is None

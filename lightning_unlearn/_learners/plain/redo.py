@@ -17,6 +17,7 @@ from lightning_unlearn._learners.plain.refit import SegmentFit, changed_batching
 from lightning_unlearn._learners.plain.requested_fit import RequestedFit
 from lightning_unlearn._learners.plain.segments import Segment, files_of, segments_of
 from lightning_unlearn._learners.redo import Cost, Retrained
+from lightning_unlearn._lightning.packages import splits_weights
 from lightning_unlearn._lightning.settings import describe_trainer, refuse_changed
 from lightning_unlearn._lightning.trainer_flags import SHAPING_FLAGS
 from lightning_unlearn._runtime.draws import GENERATORS
@@ -97,7 +98,8 @@ class WholeRedo(ComparedRedo):
         fit = retrain(job, self._fits, None if self.start_is_given else origin.start, requested)
         assert fit.weights is not None
         # Other ranks' running statistics differ from the published ones.
-        adopt = (lambda: job.module) if ranks_of(job.store).is_first else None
+        has_them = ranks_of(job.store).is_first or splits_weights(job.trainer)
+        adopt = (lambda: job.module) if has_them else None
         return Retrained(fit.model, fit.weights, adopt, best=_best_checkpoint(job, fit))
 
     def _begin_with_kept(self, request: int) -> Model:

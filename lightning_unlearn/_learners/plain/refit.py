@@ -21,19 +21,25 @@ from lightning_unlearn._learners.todays_data import allow_missing, recorded_rows
 from lightning_unlearn._lightning.children import Children
 from lightning_unlearn._lightning.clock import CLOCK_STOP
 from lightning_unlearn._lightning.handover import HandoverTaker, take_over
+from lightning_unlearn._lightning.internals import before_optimizers
 from lightning_unlearn._lightning.loader_interceptor import Alter, LoaderInterceptor
+from lightning_unlearn._lightning.packages import splits_weights
 from lightning_unlearn._lightning.pre_fit_state import restore_module, snapshot_module
 from lightning_unlearn._lightning.result_modes import modes_as_for_a_fit
 from lightning_unlearn._lightning.settings import describe_loaders
+from lightning_unlearn._lightning.split_fits import as_it_is_split
 from lightning_unlearn._runtime.randomness import (
     isolated,
 )
 from lightning_unlearn._runtime.ranks import ranks_of
-from lightning_unlearn._weights.hashes import State
+from lightning_unlearn._weights.hashes import State, weights_hash
 from lightning_unlearn._weights.module_state import describe_modes, set_modes
+from lightning_unlearn._weights.split.modules import is_split
+from lightning_unlearn._weights.split.tensors import unsplit_part
 from lightning_unlearn._weights.stored import (
     Start,
     copied,
+    first_ranks_copy,
     put_weights,
     state_of,
 )
@@ -115,6 +121,10 @@ def retrain(
             if following and state and (handover := following.segment.handover):
                 following.segment.handover = handover.as_taken(state)
             requested = replace(requested, draft=recorded.model, state=state)
+    if splits_weights(parent):
+        # Running statistics differ among the ranks, and the first one's are published.
+        unsplit = unsplit_part(state_of(job.module))
+        put_weights(job.module, first_ranks_copy(ranks_of(job.store), unsplit))
     # From here on the user's Trainer saves and carries on the retrained state.
     parent.optimizers = child.optimizers
     parent.strategy.lr_scheduler_configs = child.lr_scheduler_configs
@@ -168,7 +178,7 @@ def train_unrecorded(
                 )
                 with interceptor.attached(child), interceptor.watching_reads(child):
                     state = run.fit(child, run.prepare(child, state))
-            weights = ranks.lead(lambda: copied(state_of(job.module)))
+            weights = first_ranks_copy(ranks, state_of(job.module))
             trained.append(Trained(weights, interceptor.log.training_batches(store)))
     return trained
 
@@ -201,9 +211,8 @@ class _SegmentRun:
         self._job, self._fit, ranks = job, fit, ranks_of(job.store)
         self._handover = following and following.segment.handover
         stop = None if following else job.record.recipe.get(CLOCK_STOP)
-        self.children = Children(
-            job.trainer, label, ranks, together=ranks.size > 1, clock_stop=stop
-        )
+        together = ranks.size > 1 or splits_weights(job.trainer)
+        self.children = Children(job.trainer, label, ranks, together=together, clock_stop=stop)
         self.rewind = Rewind(job, None if fit.segment.handover else start, fit.modes, fit.random)
         self.arranged = fit.data if fit.data.is_arranged else None
 
@@ -224,8 +233,27 @@ class _SegmentRun:
     def fit(self, child: Trainer, checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
         job, taker = self._job, self._handover and HandoverTaker(self._handover)
         vars(child)["callbacks"].extend([taker] if taker else [])
-        self.children.fit(child, job.module, job.sources, checkpoint)
-        return taker.state_after(child, job.module) if taker else None
+        with (
+            before_optimizers(child, self.rewind.before_optimizers),
+            as_it_is_split(child, job.module, checkpoint),
+        ):
+            self.children.fit(child, job.module, job.sources, checkpoint)
+        state = taker.state_after(child, job.module) if taker else None
+        is_checkpoint = self._handover and self._handover.moment != "trainer"
+        if state and is_checkpoint and splits_weights(child):
+            state["state_dict"] |= _as_one_checkpoint_has(job, unsplit_part(state["state_dict"]))
+        return state
+
+
+def _as_one_checkpoint_has(job: Job, unsplit: State) -> State:
+    ranks = ranks_of(job.store)
+    if len(set(ranks.gather(weights_hash(unsplit)))) > 1:
+        job.findings.warn(
+            "The samples are removed, but the bits may not equal a fresh run's: buffers differ "
+            "among the ranks. The retraining resumes from the first rank's, and a sharded "
+            "checkpoint may keep another's."
+        )
+    return first_ranks_copy(ranks, unsplit)
 
 
 @contextmanager
@@ -258,4 +286,6 @@ def _rolled_back(job: Job, *, only_on_failure: bool) -> Iterator[None]:
             set_modes(module, modes)
         for name, part in module.named_modules():
             part.training = name not in modes["eval"]
-        module.to(device).trainer = trainer
+        module.trainer = trainer
+        if not is_split(module):
+            module.to(device)

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_unlearn._learners.job import Job
-from lightning_unlearn._learners.random_state import FIT_START
+from lightning_unlearn._learners.random_state import BUILT, FIT_START
 from lightning_unlearn._lightning.children import require_own_optimizers
 from lightning_unlearn._lightning.packages import Callback
 from lightning_unlearn._lightning.pre_fit_state import OwnCallback, restore_module
@@ -55,6 +55,10 @@ class Rewind(Callback, OwnCallback):
             restore_global_state(self._random["global"])
         else:
             seed_globals(self._random)
+
+    def before_optimizers(self) -> None:
+        if isinstance(self._random, dict) and BUILT in self._random:
+            restore_global_state(self._random[BUILT])
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         require_own_optimizers(trainer, pl_module, self._job.trainer)

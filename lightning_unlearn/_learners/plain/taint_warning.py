@@ -4,6 +4,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._lightning.checkpoints import CheckpointWatch
+from lightning_unlearn._lightning.packages import splits_weights
+from lightning_unlearn._lightning.split_fits import record_interrupted
 from lightning_unlearn._weights.stored import state_of
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
 from lightning_unlearn.errors import UnlearnError, warn
@@ -21,7 +23,13 @@ class TaintWarning(Callback):
             CheckpointWatch.on(trainer, self._store)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (store := self._store) and store.records.requests:
+        store = self._store
+        has_requests = bool(store and store.records.requests)
+        if splits_weights(trainer):
+            # Hashing then takes every rank.
+            record_interrupted(pl_module)
+            has_requests = trainer.strategy.reduce_boolean_decision(has_requests)
+        if store and has_requests:
             models = {source.model for source in sources_of(store, state_of(pl_module)).values()}
             try:
                 refuse_tainted(store, models, "These weights")
