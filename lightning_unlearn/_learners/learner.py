@@ -50,6 +50,8 @@ class TrainedRun:
     file: bytes
     weights: str
     batches: list[Numbers]
+    steps: int | None = None
+    """Their number, where ``batches`` are whole passes over the rows."""
 
 
 Chain = list[tuple[RunRecord, Callable[[bytes | None], TrainedRun]]]
@@ -143,6 +145,10 @@ class Learner:
     def chains(self, job: Job, wanted: Collection[int]) -> AbstractContextManager[Iterable[Chain]]:
         """For a replay: the chains that hold any of the ``wanted`` runs."""
         raise _not_trained_here(job.record)
+
+    def changed_surroundings(self, job: Job, version: Model) -> str | None:
+        """What else could have moved a replay's bits, where no Lightning Trainer trains."""
+        return None
 
     def solve(self, job: Job, start: Start, result_of: Callable[[RunRecord], Any]) -> str:
         """For a model that is computed from its runs' results: compute it, and return its hash."""

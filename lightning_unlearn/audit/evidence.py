@@ -19,7 +19,7 @@ from lightning_unlearn.store.records import Records, RequestRecord
 from lightning_unlearn.store.signatures import is_signed
 
 LIGHTNING_KINDS = ("fit", "sisa")
-REPLAYED_KINDS = (*LIGHTNING_KINDS, "transformers", "federation")
+REPLAYED_KINDS = (*LIGHTNING_KINDS, "transformers", "transformers_sisa", "federation")
 
 
 @dataclass

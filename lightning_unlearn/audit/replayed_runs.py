@@ -128,6 +128,8 @@ def require_determinism(finding: Finding, repeats: Callable[[], bool]) -> Findin
 
 def mismatch(job: Job, version: Model, detail: str, ignore: tuple[str, ...] = ()) -> Finding:
     """A failure, if all else that can move the bits is as it was for ``version``."""
+    if (changes := learner_of(version).changed_surroundings(job, version)) is not None:
+        return Finding.unless(detail, changes)
     recipe, trainer = version.recipe, settings.describe_trainer(job.trainer)
     plans_batches = learner_of(version).plans_batches
     loaders = settings.describe_loaders(job.fit_data, sharded=plans_batches)

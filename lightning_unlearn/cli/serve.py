@@ -72,6 +72,7 @@ def serve(
     """
     from lightning_unlearn.recipe import QueueResult, Recipe
     from lightning_unlearn.recipe.builder import imported
+    from lightning_unlearn.recipe.launched import is_follower
     from lightning_unlearn.recipe.queue import serve_queue
 
     shared: dict[str, Any] = {"dry_run": dry_run, "retire_earlier": retire_earlier}
@@ -113,6 +114,8 @@ def serve(
         # Lightning answers SIGTERM with an exit whose status is 0.
         print_error("The run was stopped. Repeat it to finish.", as_json=as_json)
         raise typer.Exit(CHECK_FAILED) from error
+    if is_follower():
+        return
     for failure in result.failures:
         cause = (
             failure.error.__cause__ if isinstance(failure.error, UnlearnError) else failure.error

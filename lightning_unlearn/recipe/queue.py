@@ -1,29 +1,22 @@
 """Serving all that waits in a store, from recipes, with nobody at the keyboard."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from functools import wraps
-from typing import Any
+from contextlib import closing, nullcontext
 
 from lightning_unlearn._arguments import real_number
 from lightning_unlearn._runtime.patches import do_nothing
-from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError, counted, some
-from lightning_unlearn.recipe.builder import Builder, imported, keeping_files
-from lightning_unlearn.recipe.handles import Handle, handle_of
+from lightning_unlearn.recipe.builder import imported
+from lightning_unlearn.recipe.launched import is_follower
 from lightning_unlearn.recipe.queue_result import ModelOutcome, QueueResult
 from lightning_unlearn.recipe.recipe import Recipe
-from lightning_unlearn.recipe.row_choice import RowChoice
-from lightning_unlearn.recipe.run import Run, Setup
+from lightning_unlearn.recipe.recipe_calls import Function, RecipeCalls
 from lightning_unlearn.requests import open_request
 from lightning_unlearn.requests.shared_work import READMITTED
 from lightning_unlearn.store import Model, Request, Store
 from lightning_unlearn.store.backlog import Backlog
 from lightning_unlearn.store.records import RequestRecord
-
-Function = Callable[[Run], Setup]
 
 
 def serve_queue(
@@ -40,7 +33,8 @@ def serve_queue(
     """Serve every request that waits. Each model is retrained once, parents first.
 
     Each request gets one receipt, for all of its models. After a crash the same call goes on where
-    it stopped, and a second call at the same time waits for the first.
+    it stopped, and a second call at the same time waits for the first. Under torchrun or
+    Accelerate, all ranks call it: they train together, and the first one gets the result.
 
     Args:
         store: The store, or its folder.
@@ -70,8 +64,12 @@ def serve_queue(
         raise UnlearnError("No recipe was given. Name one for each model, as module:function.")
     named = [recipe for recipe in found if isinstance(recipe, Recipe)]
     bare = [Recipe(recipe, opened).function for recipe in found if not isinstance(recipe, Recipe)]
-    with nullcontext() if dry_run else opened.serving("queue"):
-        batch = _Batch(opened, dry_run, retire_earlier, max_missing, progress)
+    calls = RecipeCalls(opened.path, [*(recipe.function for recipe in named), *bare])
+    if is_follower():
+        calls.follow()
+        return QueueResult(dry_run)
+    with closing(calls), nullcontext() if dry_run else opened.serving("queue"):
+        batch = _Batch(opened, calls, dry_run, retire_earlier, max_missing, progress)
         if batch.numbers:
             batch.serve_models(named, list(dict.fromkeys(bare)))
             batch.close(purge, purge_remote)
@@ -84,6 +82,7 @@ class _Batch:
     def __init__(
         self,
         store: Store,
+        calls: RecipeCalls,
         dry_run: bool,
         retire_earlier: bool,
         max_missing: float,
@@ -91,7 +90,7 @@ class _Batch:
     ) -> None:
         self._store, self._dry_run, self._progress = store, dry_run, progress
         self._retire_earlier, self._max_missing = retire_earlier, max_missing
-        self._backlog = Backlog(store)
+        self._backlog, self._calls = Backlog(store), calls
         waiting = self._backlog.waiting
         self.numbers = sorted(request.id for request in waiting)
         self._pending = {request.id for request in waiting if request.status == "pending"}
@@ -193,21 +192,8 @@ class _Batch:
 
     def _add_by_its_callback(self, function: Function) -> Exception | None:
         """Build the set-up once to learn its model's name. Returns the error, if that fails."""
-
-        @wraps(function)
-        def reporting(run: Run) -> Setup:
-            setup = function(run)
-            if handle := _handle_if_whole(setup):
-                raise _NameFound(handle.tracker.name)
-            # The builder explains what is wrong with it.
-            return setup
-
-        path = self._store.path
         try:
-            with isolated(), keeping_files(), warnings.catch_warnings(action="ignore"):
-                Builder(reporting, path, "model").build(RowChoice(path))
-        except _NameFound as found:
-            self._add(str(found), function)
+            self._add(self._calls.model_name(function), function)
         except UnlearnError as error:
             return error
         return None
@@ -257,11 +243,12 @@ class _Batch:
             full = sum(run.samples_trained for run in store.lineage.runs(model))
             return ModelOutcome(label, "planned", numbers, full, full)
         function = self._functions.get(f"{model.name}@{model.fit}") or self._functions[model.name]
-        recipe = Recipe(_unattended(function, is_current=model.state == "current"), store, label)
         try:
-            result = recipe.unlearn(
+            result = self._calls.unlearn(
+                function,
+                label=label,
+                is_current=model.state == "current",
                 requests=numbers,
-                receipts=False,
                 dry_run=self._dry_run,
                 max_missing=self._max_missing,
             )
@@ -275,35 +262,6 @@ class _Batch:
             m for m in self._store.lineage.live() if m.state != "earlier" or not self._is_named(m)
         )
         return any(_key(other) == _key(model) for other in self._backlog.family(kept))
-
-
-class _NameFound(UnlearnError):
-    """Ends a build that was only to show the model's name."""
-
-
-def _unattended(function: Function, *, is_current: bool) -> Function:
-    @wraps(function)
-    def build(run: Run) -> Setup:
-        # An earlier fit's scaler must not take the place of the one in use.
-        with nullcontext() if is_current else keeping_files():
-            setup = function(run)
-        if (handle := _handle_if_whole(setup)) and not handle.starts_its_processes:
-            raise UnlearnError(
-                "Its strategy starts the whole command again for each rank, and each would serve "
-                "the queue. Use strategy='ddp_spawn', or call Recipe.unlearn(requests=[...]) in a "
-                "script of your own."
-            )
-        return setup
-
-    return build
-
-
-def _handle_if_whole(setup: Any) -> Handle | None:
-    if isinstance(setup, Setup):
-        with suppress(UnlearnError):
-            (handle := handle_of(setup)).check("")
-            return handle
-    return None
 
 
 def _key(model: Model) -> tuple[str, int]:

@@ -38,7 +38,7 @@ from lightning_unlearn.sisa.resume import Resumption
 from lightning_unlearn.sisa.reuse import CODE, Reuse, describe_code, earlier_fit
 from lightning_unlearn.sisa.sampling import SAMPLER
 from lightning_unlearn.sisa.shards import Shards
-from lightning_unlearn.store import Model
+from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.roles import MERGED, RANDOM, START
 
 
@@ -140,12 +140,15 @@ class ShardedFit(Callback):
         parents = fit_start.parents | fit_start.late_parents(self._module)
         restarts, earlier = self._plan(shards, recipe)
         recipe[LENGTH] = asdict(shards.length)
-        model = shards.begin(restarts, lambda: self._begin(recipe, parents, restarts, earlier))
+        begin = partial(
+            begin_fit, shards, tracker, KIND, recipe=recipe, parents=parents, random=self._random
+        )
+        model = shards.begin(restarts, partial(begin, restarts=restarts, earlier=earlier))
         keeps = any(restart.kept for restart in restarts)
         with marking(shards, model, earlier if keeps else None):
             shards.train(model, restarts, "Shards")
         whole, weights = contents.record(store, model)
-        self._ranks.lead(partial(self._publish, model, weights))
+        self._ranks.lead(partial(publish_fit, store, model, weights))
         contents.answer_with(whole)
 
     def _plan(self, shards: Shards, recipe: dict[str, Any]) -> tuple[list[Restart], Model | None]:
@@ -170,35 +173,40 @@ class ShardedFit(Callback):
             reuse.warn_of_redone(restarts)
         return restarts, earlier
 
-    def _begin(
-        self,
-        recipe: dict[str, Any],
-        parents: set[int],
-        restarts: list[Restart],
-        earlier: Model | None,
-    ) -> Model:
-        recording = self._store.recording
-        kept = [run for restart in restarts for run in restart.kept]
-        model = recording.begin_model(
-            self._tracker.name,
-            KIND,
-            recipe=recipe | self._tracker.describe_inputs(self._store),
-            parents=sorted(parents),
-            runs=[run.id for run in kept],
-            files=kept_files(earlier, kept) if earlier else None,
-            # A finished fit may be in service, so it stays traceable as an earlier one.
-            replaces=earlier if earlier and earlier.state == "unfinished" else None,
-        )
-        recording.add_file(model, to_bytes(self._fit_start.start.state), START)
-        recording.add_file(model, to_bytes(self._random), RANDOM)
-        return model
 
-    def _publish(self, model: Model, weights: str) -> None:
-        store = self._store
-        store.recording.publish(model, weights)
-        store.journal.collect_garbage()
-        if len(store.lineage.held(model, store.erasures.all())):
-            warn("Samples were erased while this fit used them. Repeat those requests.")
+def begin_fit(
+    shards: Shards,
+    tracker: Tracker,
+    kind: str,
+    *,
+    recipe: dict[str, Any],
+    parents: set[int],
+    random: dict[str, Any],
+    restarts: list[Restart],
+    earlier: Model | None,
+) -> Model:
+    recording = shards.store.recording
+    kept = [run for restart in restarts for run in restart.kept]
+    model = recording.begin_model(
+        tracker.name,
+        kind,
+        recipe=recipe | tracker.describe_inputs(shards.store),
+        parents=sorted(parents),
+        runs=[run.id for run in kept],
+        files=kept_files(earlier, kept) if earlier else None,
+        # A finished fit may be in service, so it stays traceable as an earlier one.
+        replaces=earlier if earlier and earlier.state == "unfinished" else None,
+    )
+    recording.add_file(model, to_bytes(shards.start.state), START)
+    recording.add_file(model, to_bytes(random), RANDOM)
+    return model
+
+
+def publish_fit(store: Store, model: Model, weights: str) -> None:
+    store.recording.publish(model, weights)
+    store.journal.collect_garbage()
+    if len(store.lineage.held(model, store.erasures.all())):
+        warn("Samples were erased while this fit used them. Repeat those requests.")
 
 
 def describe_sharding(shards: Shards) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from lightning_unlearn._learners.fit_start import OUTSIDE
 from lightning_unlearn._learners.isolation.rows import is_readable, reader_of, record_contents
-from lightning_unlearn._lightning.outside_state import OutsideState
 from lightning_unlearn._runtime.ranks import ranks_of
 from lightning_unlearn._weights.module_state import keyed
 from lightning_unlearn.errors import some, warn
@@ -26,7 +25,7 @@ AVOIDING_RETRAINS = (
 def marking(shards: Shards, model: Model, earlier: Model | None) -> Iterator[None]:
     """Around training. ``earlier`` is the fit whose stages this one keeps, if it keeps any."""
     store, fit_data, lead = shards.store, shards.fit_data, ranks_of(shards.store).lead
-    outside = OutsideState(shards.children.parent, shards.contents.template, fit_data.train)
+    outside = shards.outside_state()
     reader, began = reader_of(fit_data, own_seeds=True), time.perf_counter()
 
     def before() -> None:

@@ -100,7 +100,7 @@ class ShardLearner(Learner):
         by_shard = stages_by_shard(store, job.record).values()
         with shards.training(sum(store.records.runs[n].samples_trained for n in wanted), "Replay"):
             yield (
-                _chain(shards, runs) for runs in by_shard if any(run.id in wanted for run in runs)
+                chain_of(shards, runs) for runs in by_shard if any(run.id in wanted for run in runs)
             )
 
     def train_reference(
@@ -122,7 +122,7 @@ class ShardLearner(Learner):
         return shards.contents.apart().assemble(parts.items())
 
 
-def _chain(shards: Shards, runs: list[RunRecord]) -> Chain:
+def chain_of(shards: Shards, runs: list[RunRecord]) -> Chain:
     plan = recorded_plan(shards, runs)
     if plan.stages != [run.slice for run in runs]:
         raise UnlearnError(f"The stages of shard {plan.shard} are not those that its rows give.")

@@ -26,7 +26,7 @@ from lightning_unlearn.sisa.fit import describe_sharding
 from lightning_unlearn.sisa.fit_marks import marking
 from lightning_unlearn.sisa.layout import Layout, placement, remaining_length
 from lightning_unlearn.sisa.length import LENGTH
-from lightning_unlearn.sisa.plan import KIND, Sharding
+from lightning_unlearn.sisa.plan import Sharding, ShardPlan
 from lightning_unlearn.sisa.recorded import (
     recorded_plan,
     recorded_sharding,
@@ -34,6 +34,7 @@ from lightning_unlearn.sisa.recorded import (
     shards_for,
 )
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
+from lightning_unlearn.sisa.shards import Shards
 from lightning_unlearn.sisa.step_check import StepReplay, Witness, choose_witnesses
 from lightning_unlearn.sisa.turns import expected_seconds
 from lightning_unlearn.store import Erased, Model, RunRecord
@@ -47,9 +48,16 @@ class ShardRedo(ComparedRedo):
     """It reuses the start, and each stage that no erased or changed row has reached."""
 
     plans_batches = True
+    replays_together = False
+    """Whether a check can replay a shard that several processes trained."""
 
     def __init__(
-        self, job: Job, contents: type[ShardContents], *, afresh: bool, everything: bool
+        self,
+        job: Job,
+        contents: type[ShardContents] = ShardContents,
+        *,
+        afresh: bool,
+        everything: bool,
     ) -> None:
         super().__init__(job, afresh=afresh, everything=everything)
         self._contents = contents
@@ -85,15 +93,10 @@ class ShardRedo(ComparedRedo):
 
     def plan(self) -> Cost:
         job, closing = self.job, 0.0
-        modes = describe_module(job.store, job.module) if self.afresh else None
-        self._shards = shards = shards_for(
-            job, self._contents, job.erased, self.origin.start, "", self._sharding, modes
-        )
+        self._shards = shards = self._new_shards()
         if self.afresh:
             layout = Layout.placed(shards, *placement(job.fit_data, self._sharding))
-            layout = layout.keeping_appended(job.record)
-            shards.length = layout.length()
-            self._restarts = [Restart(plan) for plan in layout.plans()]
+            self._restarts = [Restart(plan) for plan in self._new_plans(layout)]
         else:
             self._measure_length()
             began = time.perf_counter()
@@ -132,6 +135,28 @@ class ShardRedo(ComparedRedo):
         outside.after_training()
         whole, weights = shards.contents.record(job.store, draft, job.ensemble)
         return Retrained(draft, weights, partial(shards.contents.answer_with, whole))
+
+    def _new_shards(self) -> Shards:
+        job = self.job
+        modes = describe_module(job.store, job.module) if self.afresh else None
+        return shards_for(
+            job, self._contents, job.erased, self.origin.start, "", self._sharding, modes
+        )
+
+    def _new_plans(self, layout: Layout) -> list[ShardPlan]:
+        layout = layout.keeping_appended(self.job.record)
+        self._shards.length = layout.length()
+        return layout.plans()
+
+    def _describe_environment(self) -> dict[str, Any]:
+        return describe_environment(self.job.trainer)
+
+    def _describe_shards(self) -> dict[str, Any]:
+        return describe_sharding(self._shards)
+
+    def _describe_set_up(self) -> dict[str, Any]:
+        job = self.job
+        return describe_set_up(job.trainer, job.fit_data, job.erased, sharded=True)
 
     def _reusable(self, changed: Numbers = NO_NUMBERS) -> list[Witness]:
         """A row that has changed or vanished spoils a stage as an erased one does."""
@@ -183,7 +208,7 @@ class ShardRedo(ComparedRedo):
             self.cannot_compare("The fit recorded no digests of its rows.")
         elif not self.compares:
             shares = self._with_same_rows(shares, recorded)
-        elif self._sharding.processes > 1:
+        elif self._sharding.processes > 1 and not self.replays_together:
             self.cannot_compare("Shards that several processes trained together are not replayed.")
         else:
             shares = self._with_same_rows(shares, recorded)
@@ -225,7 +250,7 @@ class ShardRedo(ComparedRedo):
         run = departure[0]
         then = job.store.lineage.model(run.model).recipe["environment"]
         moved = differences(
-            then, {k: v for k, v in describe_environment(job.trainer).items() if k in then}
+            then, {k: v for k, v in self._describe_environment().items() if k in then}
         )
         if not repeats:
             self._answer_unrepeatable()
@@ -255,15 +280,15 @@ class ShardRedo(ComparedRedo):
         files = kept_files(old, self._kept)
         roles = [*[START] * (not self.origin.renewed), RANDOM, ROWS, CONTENTS]
         files |= {role: file for role, file in old.files.items() if role.partition("/")[0] in roles}
-        recipe: dict[str, Any] = old.recipe | describe_sharding(self._shards)
+        recipe: dict[str, Any] = old.recipe | self._describe_shards()
         recipe[LENGTH] = asdict(self._shards.length)
         recipe |= {"start": self.origin.start.hash, "inherited": self.origin.inherited}
-        recipe["environment"] = describe_environment(job.trainer)
+        recipe["environment"] = self._describe_environment()
         recipe |= self.describe_version(request)
         if job.tracker.sharding is None:
             recipe["aggregate"] = old.recipe["aggregate"]
         if self._rows or not self._kept:
-            recipe |= describe_set_up(job.trainer, job.fit_data, job.erased, sharded=True)
+            recipe |= self._describe_set_up()
         if self.start_is_given:
             given = describe_module(job.store, job.module)
             recipe["module"] = (
@@ -271,7 +296,7 @@ class ShardRedo(ComparedRedo):
             )
         draft = job.store.recording.begin_model(
             old.name,
-            KIND,
+            old.kind,
             recipe=recipe,
             parents=self.origin.parents,
             runs=[run.id for run in self._kept],

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import Trainer
 
@@ -34,11 +34,11 @@ _MUST_MATCH = {
 _LIBRARIES = ("lightning", "pytorch_lightning", "lightning_fabric", "torch", "builtins")
 
 
-def earlier_fit(store: Store, name: str, reuse: str) -> Model | None:
+def earlier_fit(store: Store, name: str, reuse: str, kind: str = KIND) -> Model | None:
     """The name's last fit, if ``reuse`` lets a new one build on it."""
     fits = [m for m in store.lineage.live() if m.name == name and m.state != "earlier"]
     last = max(fits, key=lambda model: model.fit, default=None)
-    if last is None or last.kind != KIND or reuse == "nothing":
+    if last is None or last.kind != kind or reuse == "nothing":
         return None
     return last if reuse != "interrupted" or last.state == "unfinished" else None
 
@@ -66,6 +66,8 @@ class Reuse:
     Args:
         asked_by: The argument that told the fit to build on the earlier one, if one did.
     """
+
+    must_match: ClassVar[dict[str, str]] = _MUST_MATCH
 
     def __init__(self, shards: Shards, earlier: Model, asked_by: str | None) -> None:
         self._shards, self._earlier, self._asked_by = shards, earlier, asked_by
@@ -131,7 +133,7 @@ class Reuse:
             # Whatever ended the fit may have been mended, as before any other resume.
             edited |= then["trainer"]["callbacks"] != now["trainer"]["callbacks"]
             then["trainer"] = then["trainer"] | {"callbacks": now["trainer"]["callbacks"]}
-        changed = [what for key, what in _MUST_MATCH.items() if then.get(key) != now[key]]
+        changed = [what for key, what in self.must_match.items() if then.get(key) != now[key]]
         changed += ["the module's code or optimiser"] * (edited and not asked_by)
         catalogue, recorded = shards.fit_data.catalogue, then["rows"]
         grown = recorded | {"count": max(recorded["count"], len(catalogue.rows))}

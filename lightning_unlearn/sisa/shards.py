@@ -17,6 +17,7 @@ from lightning_unlearn._data.outside_reads import OutsideReads
 from lightning_unlearn._learners.learner import TrainedRun
 from lightning_unlearn._lightning.checkpoints import CheckpointWatch, Training
 from lightning_unlearn._lightning.children import Children
+from lightning_unlearn._lightning.outside_state import OutsideState
 from lightning_unlearn._lightning.pre_fit_state import drop_trained_state
 from lightning_unlearn._lightning.routine_messages import quiet
 from lightning_unlearn._lightning.run_recorder import RunRecorder
@@ -90,12 +91,16 @@ class Shards:
                 f"SISA cannot honour the sampler {self.sampling.name} for a module that sums each "
                 "row once. Leave the sampler out."
             )
+        self._take_rows()
+
+    def _take_rows(self) -> None:
+        fit_data, erased, loader = self.fit_data, self.erased, self._data.loader
         offered = offered_indices(loader)
         self.indices = offered[fit_data.kept(loader, erased)[offered]]
         """The rows to train on, as indices into the loader's dataset."""
         self.samples = self._data.samples[self.indices]
         self.positions = fit_data.catalogue.rows.positions(loader.dataset)[self.indices]
-        self._val_members = None if contents.one_pass else fit_data.members("validate", erased)
+        self._val_members = None if self.contents.one_pass else fit_data.members("validate", erased)
 
     @property
     def length(self) -> Length:
@@ -133,6 +138,9 @@ class Shards:
             if (run.slice, run.plan) != (stage, self.commitment(plan, stage)):
                 return runs[:place]
         return runs[: len(plan.stages)]
+
+    def outside_state(self) -> OutsideState:
+        return OutsideState(self.children.parent, self.contents.template, self.fit_data.train)
 
     def validates_as(self, run: RunRecord) -> bool:
         recorded = self.store.lineage.members(run, "validate")

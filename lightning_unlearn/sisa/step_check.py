@@ -72,7 +72,8 @@ class StepReplay:
             previous = None
             for run, stage in stages:
                 trained = shards.train_unrecorded(plan, stage, previous)
-                self.steps, previous = self.steps + len(trained.batches), trained.file
+                self.steps += len(trained.batches) if trained.steps is None else trained.steps
+                previous = trained.file
                 if trained.weights != run.weights:
                     return run, trained.weights
             return None

@@ -44,8 +44,8 @@ def turns_of(restarts: list[Restart], ranks: int) -> list[Turn]:
 
 
 def _take(queue: deque[Task], visits: int) -> list[Task]:
-    tasks = []
-    while queue and 2 * visits > queue[0].visits:
+    tasks: list[Task] = []
+    while queue and (not tasks or 2 * visits > queue[0].visits):
         tasks.append(queue.popleft())
         visits -= tasks[-1].visits
     return tasks

@@ -4,6 +4,7 @@ import gc
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,3 +105,9 @@ def test_a_rank_takes_short_stages_while_another_has_a_long_one():
         assert [task.stage for task in tasks] == own.stages
     span = sum(max(sum(task.visits for task in tasks) for tasks in turn) for turn in turns)
     assert span < 0.6 * sum(own.visits for own in restarts)
+
+
+@pytest.mark.timeout(5)
+def test_a_stage_without_visits_takes_its_turn():
+    restart = SimpleNamespace(stages=[0, 1], visits=0, plan=SimpleNamespace(visits=lambda _: 0))
+    assert [[task.stage for task in tasks] for [tasks] in turns_of([restart], 1)] == [[0], [1]]

@@ -13,6 +13,7 @@ from lightning_unlearn.integrations.huggingface.knowledge import (
 )
 from lightning_unlearn.integrations.huggingface.module import HFModule
 from lightning_unlearn.integrations.huggingface.row_files import read_rows
+from lightning_unlearn.integrations.huggingface.sisa.adapters import load_ensemble
 from lightning_unlearn.integrations.huggingface.tasks import (
     CausalLMTask,
     ClassifierTask,
@@ -23,6 +24,7 @@ from lightning_unlearn.integrations.huggingface.tasks.speech import shorten_whis
 from lightning_unlearn.integrations.huggingface.tofu import TOFUData, TOFUResult, evaluate_tofu
 
 if TYPE_CHECKING:
+    from lightning_unlearn.integrations.huggingface.sisa.callback import HFSISACallback
     from lightning_unlearn.integrations.huggingface.trainer.callback import HFLineageCallback
 
 __all__ = [
@@ -31,11 +33,13 @@ __all__ = [
     "CleanCopy",
     "HFLineageCallback",
     "HFModule",
+    "HFSISACallback",
     "Seq2SeqTask",
     "SpeechTask",
     "TOFUData",
     "TOFUResult",
     "evaluate_tofu",
+    "load_ensemble",
     "memorization",
     "multiple_choice_accuracy",
     "read_rows",
@@ -46,9 +50,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Its base class is transformers', and nothing else here needs the extra before it is used.
+    # Their base class is transformers', and nothing else here needs the extra before it is used.
     if name == "HFLineageCallback":
         from lightning_unlearn.integrations.huggingface.trainer.callback import HFLineageCallback
 
         return HFLineageCallback
+    if name == "HFSISACallback":
+        from lightning_unlearn.integrations.huggingface.sisa.callback import HFSISACallback
+
+        return HFSISACallback
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

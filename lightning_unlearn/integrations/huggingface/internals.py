@@ -182,6 +182,25 @@ def no_init_weights() -> AbstractContextManager[None]:
     return library(f"transformers.{home}").no_init_weights()
 
 
+@contextmanager
+def without_dataset_cache() -> Iterator[None]:
+    """Have ``map`` leave no copy of the rows beside the dataset, and show no bar.
+
+    It then needs no name for one either, which takes seconds: it hashes all that its function
+    refers to, and for TRL's functions that is the whole Trainer.
+    """
+    datasets = library("datasets")
+    unnamed = {"update_fingerprint": lambda *_: datasets.fingerprint.generate_random_fingerprint()}
+    with ExitStack() as stack, patched(datasets.arrow_dataset, **unnamed):
+        if datasets.is_caching_enabled():
+            datasets.disable_caching()
+            stack.callback(datasets.enable_caching)
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        yield
+
+
 def is_cache_file(path: Path) -> bool:
     """Whether ``map`` or ``load_dataset`` wrote this Arrow file, and can write it again."""
     folder = path.parent

@@ -75,7 +75,8 @@ class Selection:
         everyone = given is not None and not len(wanted)
         shares = []
         for shard in learner_of(job.record).members(job.record):
-            runs = [run for run in self._lineage.runs(job.record) if run.shard in (shard, None)]
+            runs = self._lineage.runs(job.record)
+            runs = [run for run in runs if shard is None or run.shard in (shard, None)]
             own = wanted if shard is None else self._seen_by(runs, wanted)
             if shard is None or len(own) or everyone:
                 shares.append(self._share(shard, runs, own, given))

@@ -6,7 +6,7 @@ import transformers
 from datasets import Dataset
 
 from lightning_unlearn import Setup, weights_hash
-from lightning_unlearn.integrations.huggingface import HFLineageCallback
+from lightning_unlearn.integrations.huggingface import HFLineageCallback, HFSISACallback
 from tests.integrations.huggingface.tiny import PEOPLE, TOPICS, VALUES, llama, tokenizer
 
 ROWS = [
@@ -76,6 +76,10 @@ def sft(rows, *callbacks, **settings):
 
 def lineage(store="store"):
     return HFLineageCallback(store, ids="id", subjects="person")
+
+
+def shards(store="store", **options):
+    return HFSISACallback(store, **{"shards": 3, "ids": "id", "subjects": "person"} | options)
 
 
 def trained(trainer):

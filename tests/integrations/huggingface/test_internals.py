@@ -102,3 +102,20 @@ def test_a_lora_layer_can_be_merged_for_good():
     layer.merge()
     layer.merged_adapters.clear()
     assert not layer.merged, "LoraLayer.merged no longer follows merged_adapters."
+
+
+def test_map_can_be_spared_its_cache_and_the_hash_of_its_function():
+    class Function:
+        def __call__(self, row):
+            return {"n": 1}
+
+        def __reduce__(self):
+            hashed.append(self)
+            return str, ()
+
+    hashed = []
+    data().save_to_disk("rows")
+    with internals.without_dataset_cache():
+        assert load_from_disk("rows").map(Function())[0]["n"] == 1
+    assert not list(Path("rows").glob("cache-*"))
+    assert not hashed, "map no longer names its result with update_fingerprint."

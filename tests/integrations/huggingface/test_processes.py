@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import traceback
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from accelerate.state import AcceleratorState
 from lightning_unlearn import Recipe, Setup, Store, UnlearnError, load, verify, weights_hash
 from lightning_unlearn.integrations.huggingface import CausalLMTask
 from lightning_unlearn.methods import NPO
+from lightning_unlearn.recipe.queue import serve_queue
+from lightning_unlearn.requests.receipts import read_receipt
 from tests.integrations.huggingface.helpdesk import (
     ROWS,
     TOKENIZER,
@@ -20,6 +23,7 @@ from tests.integrations.huggingface.helpdesk import (
     kept,
     lineage,
     plain,
+    shards,
     trained,
     weights,
     without,
@@ -90,3 +94,34 @@ def test_a_whole_model_is_recorded_retrained_and_replayed():
     assert "was 2" in repr(verify(request.receipts[0], trainer=alone))
     with pytest.raises(UnlearnError, match="number of processes"):
         alone.unlearn("t1")
+
+
+def test_a_launched_queue_retrains_one_shard_on_both_ranks(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+
+    def sharded(rows, store):
+        callback = shards(store, shards=2, slices=2, subjects=None)
+        return plain(rows, callback, per_device_train_batch_size=2)
+
+    def function(run):
+        return Setup(sharded(kept(run), run.store))
+
+    def faulty(run):
+        raise OSError("no table")
+
+    def script(rank):
+        recipe = Recipe(function, "store")
+        recipe.fit()
+        if rank == 0:
+            Store("store").record(ids=["t1"])
+        served = serve_queue("store", [faulty, function])
+        assert len(served.failures) == len(served.receipts) == (rank == 0)
+        assert weights(sharded(without("t1"), "twin")) == weights_hash(load("store", adapted()))
+        [receipt] = Store("store").requests()[0].receipts
+        assert recipe.verify(receipt, require=["replay"], stages=1).ok
+
+    on_two_ranks(script)
+    [service] = read_receipt(Store("store").requests()[0].receipts[0])["models"]
+    assert (service["isolation"], len(service["shards"])) == ("checked", 1)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +17,11 @@ from lightning_unlearn._lightning.outside_state import OutsideState
 from lightning_unlearn._lightning.pre_fit_state import remember_module
 from lightning_unlearn._lightning.sources import Sources
 from lightning_unlearn._runtime.patches import patched
+from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.gradients import keeping_modes
 from lightning_unlearn.integrations.huggingface.internals import is_logger
 from lightning_unlearn.integrations.huggingface.models import library, model_of
+from lightning_unlearn.integrations.huggingface.sisa.adapters import KIND as SHARDED_KIND
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.fit import (
     Recording,
@@ -65,6 +68,9 @@ class Attached:
         fit: What is recording, while the Trainer trains.
     """
 
+    default_method = "retrain"
+    replay_class = TrainerReplay
+
     def __init__(self, callback: HFLineageCallback, trainer: Trainer, tracker: Tracker) -> None:
         self.callback, self.trainer, self.tracker = callback, trainer, tracker
         self.folder = Path(str(tracker.folder))
@@ -98,6 +104,11 @@ class Attached:
         return result
 
     def redo(self, job: Job, *, afresh: bool, everything: bool) -> Redo:
+        if job.record.kind == SHARDED_KIND:
+            raise UnlearnError(
+                f"{job.record.label!r} was trained in shards. Build the Trainer with its "
+                "HFSISACallback, in place of HFLineageCallback."
+            )
         if job.record.kind != KIND:
             return Learner().redo(job, afresh=afresh, everything=everything)
         return TrainerRedo(job, self, afresh=afresh, everything=everything)
@@ -105,7 +116,7 @@ class Attached:
     def replay(self, *options: Any) -> TrainerReplay:
         """For ``verify``, which gives the rest of a ``Replay``'s fields."""
         train, validation = loaders_of(self.rows_as_for(self.recorded_model()))
-        return TrainerReplay(
+        return self.replay_class(
             lightning_trainer(self.trainer, self.tracker),
             AsLightning(model_of(self.trainer)),
             Sources(train, validation or None),
@@ -166,14 +177,18 @@ class Attached:
         finally:
             self.pristine.restore()
 
+    @contextmanager
+    def recording(self, fit: Recording) -> Iterator[None]:
+        with patched(self, fit=fit), patched(self.callback, _training=self):
+            yield
+
     def _run(self, fit: TrainerFit, *args: Any, **kwargs: Any) -> Any:
         self.pristine.take()
         self.saves.before_training(fit.store)
-        self.fit, self.callback._training = fit, self
         try:
-            return fit.run(partial(self._train, *args, **kwargs))
+            with self.recording(fit):
+                return fit.run(partial(self._train, *args, **kwargs))
         finally:
-            self.fit = self.callback._training = None
             self.tracker.has_fitted |= fit.has_begun
 
 

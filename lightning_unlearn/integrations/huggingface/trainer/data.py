@@ -113,10 +113,14 @@ def guarding(fit_data: FitData, erased: Erased) -> Iterator[None]:
 
 
 def _kept_rows(source: Any, offered: Any, mask: np.ndarray) -> Any:
+    is_whole = offered is source and mask.all()
+    return source if is_whole else rows_at(source, offered, np.flatnonzero(mask))
+
+
+def rows_at(source: Any, offered: Any, indices: np.ndarray) -> Any:
     """``offered`` is ``source``, or a view that puts the recorded rows in the recorded order."""
-    indices = np.flatnonzero(mask)
     if offered is source:
-        return source if mask.all() else selected(source, indices)
+        return selected(source, indices)
     beneath = Rows(parts_of(offered))
     if not (_is_arrow(source) and all(map(_is_arrow, beneath.parts))):
         return Subset(offered, indices.tolist())

@@ -79,7 +79,7 @@ class TrainerReplay(Replay):
 
     def _check_references(self, job: Job) -> None:
         given = references_of(self.attached.trainer)
-        for name, state in _recorded_references(job).items():
+        for name, state in recorded_references(job).items():
             if name not in given:
                 job.findings.refuse(f"The Trainer lacks the reference {name!r} of the fit.")
             elif weights_hash(given[name].state()) != weights_hash(state):
@@ -91,7 +91,7 @@ class TrainerReplay(Replay):
     def _weights(self, job: Job) -> str:
         attached, trainer, record = self.attached, self.attached.trainer, job.record
         random = starting_random(job.store, record)
-        states = _recorded_references(job) | {MODEL: Start.of(job.store, record).state}
+        states = recorded_references(job) | {MODEL: Start.of(job.store, record).state}
         data = attached.rows_as_for(record), job.fit_data, job.erased, BatchLog()
         ranks = ranks_of(job.store)
         attached.pristine.restore()
@@ -113,6 +113,6 @@ class TrainerReplay(Replay):
         return Finding.unless(detail, differences(recorded, now))
 
 
-def _recorded_references(job: Job) -> dict[str, State]:
+def recorded_references(job: Job) -> dict[str, State]:
     names = job.record.recipe.get(REFERENCES, ())
     return {name: read_file(job.store, job.record, reference_role(name)) for name in names}

@@ -13,7 +13,7 @@ from lightning_unlearn.integrations.huggingface.tasks import task_for
 from lightning_unlearn.integrations.huggingface.trainer.data import loaders_of
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import lightning_trainer
 from lightning_unlearn.loop import UnlearnLoop
-from lightning_unlearn.methods import Method, Retrain, resolve_method
+from lightning_unlearn.methods import SISA, Method, Retrain, resolve_method
 from lightning_unlearn.requests import UnlearnResult
 
 if TYPE_CHECKING:
@@ -29,22 +29,22 @@ def serve(
             f"{given[0]}= cannot be used here: a request works on the Trainer's own model and "
             "train_dataset. Build the Trainer with them."
         )
-    chosen = resolve_method("retrain" if method is None else method)
+    chosen = resolve_method(attached.default_method if method is None else method)
     rows = attached.rows_as_for(attached.recorded_model())
     rows.require_aligned(attached.tracker.id_columns.ids)
     train, validation = loaders_of(rows)
-    if isinstance(chosen, Retrain):
+    if isinstance(chosen, Retrain) or (isinstance(chosen, SISA) and attached.tracker.sharding):
         if method is None and options.get("forget") is not None:
             raise UnlearnError(
                 "forget= serves approximate methods, and those are never the default. Name one, "
                 "as in method='npo', or pass ids to retrain."
             )
-        chosen = _Retrain(chosen.start)
-        chosen.attached = attached
+        own = _Retrain(chosen.start) if isinstance(chosen, Retrain) else _SISA()
+        own.attached, chosen = attached, own
     elif chosen.guarantee == "exact":
         raise UnlearnError(
             f"method={chosen.name!r} needs a model that was fitted in shards, which "
-            "HFLineageCallback does not do. Use 'retrain'."
+            "HFLineageCallback does not do. Use 'retrain', or train with HFSISACallback."
         )
     elif options.get("task") is None:
         processor: Any = trainer.processing_class
@@ -66,3 +66,12 @@ class _Retrain(Retrain):
 
     def redo(self, job: Job) -> Redo:
         return self.attached.redo(job, afresh=self.start == "given", everything=True)
+
+
+@dataclass
+class _SISA(SISA):
+    def __post_init__(self) -> None:
+        self.attached: Attached
+
+    def redo(self, job: Job) -> Redo:
+        return self.attached.redo(job, afresh=False, everything=False)
