@@ -17,11 +17,18 @@ from lightning_unlearn._lightning.settings import (
 )
 from lightning_unlearn._lightning.split_fits import record_interrupted
 from lightning_unlearn._runtime.patches import do_nothing
+from lightning_unlearn._weights.ancestry import (
+    ancestry_of,
+    describe_suspicion,
+    parents_in,
+    suspects_in,
+)
 from lightning_unlearn._weights.inheritance import describe_inheritance
 from lightning_unlearn._weights.module_state import describe_module
 from lightning_unlearn._weights.split.files import map_files_of
 from lightning_unlearn._weights.stored import Start, copied, state_of
 from lightning_unlearn._weights.taint import refuse_tainted, sources_of
+from lightning_unlearn.errors import warn
 from lightning_unlearn.store import Erased, Store
 from lightning_unlearn.store.sightings import Source
 
@@ -53,7 +60,7 @@ class FitStart:
     @property
     def parents(self) -> set[int]:
         loaded = self.watch.loaded_model
-        return {source.model for source in self._sources.values()} | ({loaded} if loaded else set())
+        return parents_in(self._sources) | ({loaded} if loaded else set())
 
     def take_start(self, module: Any, *, is_guarded: bool = True) -> None:
         """In ``on_fit_start``, once the module is built and any checkpoint is loaded.
@@ -63,8 +70,10 @@ class FitStart:
         if self.watch.loaded:
             self._sources = {}
         self.start = Start(copied(state_of(module)))
-        self._sources |= self.store.sightings.sources(self.start.digests)
+        self._sources = ancestry_of(self.store, self.start, module, self._sources)
         self.refuse_tainted(self.parents if is_guarded and not self._loads_late else ())
+        for suspect in suspects_in(self._sources):
+            warn(describe_suspicion(self.store, "The starting weights", suspect))
         self.recipe = {
             "start": self.start.hash,
             "inherited": describe_inheritance(self.start.state, self._sources),

@@ -27,7 +27,7 @@ def ancestry_of(
         module: What holds the weights, if it is at hand.
         known: Sources that were found before the module was converted for this training.
     """
-    quantised = read_quantised(start, module) if module else {}
+    quantised = {} if module is None else read_quantised(start, module)
     if not store.records.sightings:
         return {}
     sources = {**(known or {}), **store.sightings.sources(start.digests)}
@@ -142,7 +142,7 @@ def _gravest(store: Store, models: Iterable[Model]) -> Model:
 
 def _noted(store: Store, module: nn.Module | None) -> list[Model]:
     """``from_pretrained`` keeps a note in the config, and so do the tools that quantise."""
-    configs = (vars(part).get("config") for part in (module.modules() if module else ()))
+    configs = (vars(part).get("config") for part in (() if module is None else module.modules()))
     notes = [note for config in configs if isinstance(note := getattr(config, STAMP, None), dict)]
     ours = [
         note.get("models") for note in notes if note.get("store") == store.records.identity["id"]

@@ -64,6 +64,9 @@ def products_for(
         return []
     if (described := adapters.get(layer) or adapters.get(_MEMBER.sub("", layer))) is None:
         return None
+    if leaf != "weight":
+        # Such as the scales of a quantised base.
+        return []
     scales, is_transposed = described
     products = []
     for adapter, scale in scales.items():

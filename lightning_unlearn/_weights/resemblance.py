@@ -6,7 +6,7 @@ weights are near a model, but that they are nearer to where its training ended t
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -22,14 +22,21 @@ _DECISIVE, _DECISIVE_ALONE = 10.0, 15.0
 _NEAR, _SAME = 0.45, 1e-6
 # A checkpoint, or an average of several models, has moved some way in the training's direction.
 _LEANING_COSINE, _LEANING_DEVIATIONS = 0.25, 5.0
+# Within this of the start, 16 bits may have rounded most of that away, and any share counts.
+_ROUNDED = 0.01
 
 
 @dataclass
 class Resemblance:
-    """One recorded training, and the given tensors that are near it, each with its sketch."""
+    """One recorded training, and the given tensors that are near it, each with its sketch.
+
+    Attributes:
+        shares_start: Other given tensors are still as that training found them.
+    """
 
     model: Model
     pairs: dict[str, tuple[np.ndarray, Change]] = field(default_factory=dict)
+    shares_start: bool = False
 
     @property
     def is_likely(self) -> bool:
@@ -42,7 +49,7 @@ class Resemblance:
         """Whether noise, or an adapter of an unknown kind, may be hiding that they do."""
         each = self._evidence()
         is_open = len(each) < len(self.pairs) or (bool(each) and sum(each) > -_DECISIVE)
-        return is_open or self.is_likely or self._leans()
+        return (is_open and not self.shares_start) or self.is_likely or self._leans()
 
     @property
     def distance(self) -> float:
@@ -51,7 +58,7 @@ class Resemblance:
 
     def without(self, names: Iterable[str]) -> "Resemblance":
         gone = set(names)
-        return Resemblance(self.model, {n: p for n, p in self.pairs.items() if n not in gone})
+        return replace(self, pairs={n: pair for n, pair in self.pairs.items() if n not in gone})
 
     def lost_to(self, rival: "Resemblance") -> list[str]:
         """The tensors that ``rival`` explains clearly better, or has the very same values for."""
@@ -71,7 +78,9 @@ class Resemblance:
         known = [(own, change) for own, change in self.pairs.values() if change.known]
         sums = sum(len(own) for own, _ in known)
         agreement = sum(len(own) * _cosine(own, change) for own, change in known)
-        return agreement > max(_LEANING_COSINE * sums, _LEANING_DEVIATIONS * sums**0.5)
+        is_rounded = all(_square(own - c.before) < _ROUNDED**2 * _square(own) for own, c in known)
+        least = 0 if is_rounded else _LEANING_COSINE * sums
+        return agreement > max(least, _LEANING_DEVIATIONS * sums**0.5)
 
 
 def resemblances(
@@ -85,20 +94,20 @@ def resemblances(
     for name, corner in corners:
         if (sketch := sketch_of(corner)) is not None and sketch.any():
             given[tuple(corner.shape)].append((name, sketch))
-    found, untouched = [], set()
+    found = []
     existed: dict[str, int] = {}
     for model, changes in _recorded_changes(store, start) if given else ():
         found.append(own := Resemblance(model))
         for name, sketch, change in _near_pairs(given, changes):
             if _is_same(sketch, change.before):
                 existed[name] = min(model.id, existed.get(name, model.id))
-                untouched.add(model.id)
+                own.shares_start = True
             elif change.known or not _is_same(sketch, change.after):
                 own.pairs[name] = sketch, change
     # What some model started from cannot have come from that one, or from a later one.
     found = [own.without(n for n in existed if existed[n] <= own.model.id) for own in found]
     possible = [own for own in found if own.is_possible]
-    lacked = untouched | {own.model.id for own in found if own.pairs}
+    lacked = {own.model.id for own in found if own.pairs or own.shares_start}
     lacked -= {own.model.id for own in possible}
     return [
         own for own in possible if own.is_likely or lacked.isdisjoint(own.model.parents)

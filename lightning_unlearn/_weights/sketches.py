@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,8 +43,9 @@ def is_plain(value: Any) -> bool:
 
 
 def corner_of(tensor: Tensor) -> Tensor:
-    rows = tensor.detach()[:CORNER]
-    return rows.reshape(len(rows), -1)[:, :CORNER].to("cpu", torch.float32, copy=True)
+    """Its sides are powers of two, so that a few added tokens or classes leave it as it was."""
+    rows = tensor.detach()[: _side(len(tensor))].flatten(1) if tensor.ndim > 1 else tensor[None]
+    return rows.detach()[:, : _side(rows.shape[1])].to("cpu", torch.float32, copy=True)
 
 
 def corners_of(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -64,7 +65,7 @@ def sketch_of(corner: Tensor) -> np.ndarray | None:
     if sums < _FEWEST_SUMS or not np.isfinite(values).all():
         return None
     # The scales of normalisation layers are all near 1, in every model.
-    values = (values - values.mean())[: len(values) // sums * sums]
+    values -= values.mean()
     return (values * _signs()[: len(values)]).reshape(-1, sums).sum(0).astype(np.float32)
 
 
@@ -82,18 +83,14 @@ def changes_of(
         old = corner_of(start[name])
         # A quantised base is frozen, and only the start has its values.
         new = corner_of(state[name]) if name in changed and is_plain(state[name]) else old
-        added = [products_for(name, side, adapters) for side in (start, state)]
-        if known := None not in added:
-            old, new = (
-                sum((product.value(size=CORNER) for product in products or ()), corner).float()
-                for corner, products in zip((old, new), added, strict=True)
-            )
-        else:
-            new = old.bfloat16().float()
+        merged = _merged(old, name, start, adapters), _merged(new, name, state, adapters)
+        known = merged[0] is not None and merged[1] is not None
+        old, new = cast(tuple[Tensor, Tensor], merged) if known else (old, old.bfloat16().float())
         before, after = sketch_of(old), sketch_of(new)
-        is_comparable = before is not None and after is not None and old.shape == new.shape
-        if is_comparable and not (known and old.equal(new)):
-            changes.append(Change(name, tuple(old.shape), before, after, known))  # type: ignore[arg-type]
+        if before is None or after is None or old.shape != new.shape:
+            continue
+        if not (known and old.equal(new)):
+            changes.append(Change(name, tuple(old.shape), before, after, known))
     return changes
 
 
@@ -111,6 +108,19 @@ def unpack_changes(data: bytes) -> list[Change]:
         Change(name, shape, sums[0], sums[1], known)
         for (name, shape, _, known), sums in zip(packed["tensors"], parts, strict=True)
     ]
+
+
+def _merged(
+    corner: Tensor, name: str, state: Mapping[str, Any], adapters: Mapping[str, Any]
+) -> Tensor | None:
+    if (products := products_for(name, state, adapters)) is None:
+        return None
+    added = [corner_of(product.value(size=CORNER)) for product in products]
+    return sum(added, corner) if all(own.shape == corner.shape for own in added) else None
+
+
+def _side(length: int) -> int:
+    return min(1 << max(length.bit_length() - 1, 0), CORNER)
 
 
 @cache

@@ -9,11 +9,13 @@ import torch
 import transformers
 from torch import nn
 
-from lightning_unlearn import Store, UnlearnError, load
+from lightning_unlearn import LineageCallback, SISACallback, Store, UnlearnError, load, weights_hash
 from lightning_unlearn._weights.ancestry import ancestry_of
+from lightning_unlearn._weights.sketches import unpack_changes
 from lightning_unlearn._weights.stored import Start, state_of
 from lightning_unlearn.integrations.huggingface import save_pretrained
 from lightning_unlearn.methods import Retrain
+from tests.integrations.huggingface import tiny
 from tests.integrations.huggingface.pipelines import (
     adapted,
     bits,
@@ -93,10 +95,61 @@ def test_copies_are_told_from_the_base_and_from_strangers(build):
             assert routes(handle(small())) == routes(handle(small(seed=1))) == {}
 
 
+def test_an_adapter_on_a_quantised_base_is_found_in_a_merge_with_the_unquantised_one():
+    model = adapted()
+    for layer in [own for own in model.modules() if hasattr(own, "base_layer")]:
+        layer.base_layer = Packed(layer.base_layer)
+    run(plain(model, FIRST, "parent", num_train_epochs=6))
+    served = adapted()
+    served.load_state_dict(model.state_dict(), strict=False)
+    assert (routes(merged(served)), routes(small())) == ({1: {"altered"}}, {})
+
+
+def test_a_quantised_layer_that_cannot_run_is_unknown(monkeypatch):
+    run(plain(adapted(), FIRST, "parent"))
+    monkeypatch.delattr(Packed, "forward")
+    assert routes(packed(small())) == {1: {"possible"}}
+
+
 def test_one_rounded_layer_is_enough():
     parent, child = run(plain(small(), FIRST, "parent")).model, small(seed=1)
     child.lm_head.weight.data = rounded(parent).lm_head.weight.data
     assert routes(child) == {1: {"altered"}}
+
+
+def test_embeddings_that_gained_tokens_cannot_be_renewed():
+    parent = run(plain(small(), FIRST, "parent"))
+    grown = copy.deepcopy(parent.model)
+    grown.resize_token_embeddings(len(tiny.WORDS) + 2, mean_resizing=False)
+    child = run(plain(grown, LATER, "child"))
+    parent.unlearn(subjects="ada")
+    with pytest.raises(UnlearnError, match=r"embed_tokens.*Make that copy again"):
+        child.unlearn(subjects="ada")
+
+
+def test_a_merge_that_16_bits_mostly_round_away_is_still_found():
+    def base():
+        return small(hidden_size=128, num_hidden_layers=4).bfloat16()
+
+    parent = run(plain(adapted(base()), FIRST, "parent", learning_rate=2e-5)).model
+    kept = [a == b for a, b in zip(merged(parent).parameters(), base().parameters(), strict=True)]
+    assert 0.9 < torch.cat([own.flatten() for own in kept]).float().mean() < 1
+    assert (routes(merged(parent)), routes(base().half())) == ({1: {"repeatable"}}, {})
+
+
+def test_a_start_that_other_data_moved_is_no_copy():
+    run(plain(small(), FIRST, "parent", learning_rate=1e-4))
+    moved = small()
+    moved.lm_head.weight.data += 0.01 * torch.randn_like(moved.lm_head.weight)
+    assert routes(moved) == {}
+
+
+def test_a_sketch_holds_little_of_a_tensor():
+    run(plain(small(), FIRST, "parent"))
+    store, state = Store("store"), small().state_dict()
+    changes = unpack_changes(store.journal.ledger.get(store.records.sightings[-1].sketches))
+    assert {own.name for own in changes} == {n for n in state if state[n].numel() >= 64}
+    assert all(len(own.after) <= min(state[own.name].numel() / 8, 64) for own in changes)
 
 
 def test_a_tracked_sibling_and_an_adapter_that_starts_nonzero_do_not_confuse_it():
@@ -207,3 +260,34 @@ def test_a_merged_save_belongs_to_the_child_as_well_as_to_its_parent():
     child.unlearn(subjects="flo")
     with pytest.raises(UnlearnError, match="came from the model 'child'"):
         plain(loaded("saved"), FIRST, "next").train()
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_lightning_recognises_a_merged_model_or_member(shards):
+    def fit(tuned, rows, callback):
+        tiny.trainer(callback).fit(tuned, tuned.loader(rows, 3))
+        return tuned
+
+    own = {"name": "parent", "ids": "id"}
+    callback = SISACallback("store", shards=2, **own) if shards else LineageCallback("store", **own)
+    fit(tiny.module(4, small()), FIRST, callback)
+    parent = load("store", tiny.module(4, small()), name="parent")
+    start = merged((parent.members[0] if shards else parent).model).half().float()
+    fit(tiny.module(2, start), LATER, LineageCallback("store", name="child", ids="id"))
+    assert verdicts() == {"parent": "trained", "child": "inherited"}
+
+
+def test_lightning_rebuilds_the_child_of_a_cast_parent_to_its_twins_bits():
+    def fit(model, rows, name):
+        tuned = tiny.module(model=model)
+        fitted = tiny.trainer(*[LineageCallback("store", name=name, ids="id")] if name else [])
+        fitted.fit(tuned, tuned.loader(rows, 3))
+        return fitted, tuned
+
+    def script(rows, tracked):
+        parent, tuned = fit(small(), rows, tracked and "parent")
+        return parent, *fit(merged(tuned.model).bfloat16().float(), LATER, tracked and "child")
+
+    parent, child, _ = script(FIRST, True)
+    parent.unlearn("ada-home")
+    assert child.unlearn("ada-home").weights_after == weights_hash(script(FIRST[1:], False)[2])

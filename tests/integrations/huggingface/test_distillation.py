@@ -41,7 +41,7 @@ def adapted(model=None, **options):
 
 @pytest.fixture(scope="module")
 def _store(tmp_path_factory):
-    folder, tuned = tmp_path_factory.mktemp("store"), module(lora=8)
+    folder, tuned = tmp_path_factory.mktemp("store"), module(lora=8, lr=0.01)
     recording(folder, epochs=40).fit(tuned, tuned.loader(ROWS, len(ROWS)))
     return folder
 
@@ -52,7 +52,7 @@ def erase(_store, task):
     shutil.copytree(_store, "store")
 
     def serve(method):
-        data = {"model": module(lora=8), "train_dataloaders": task.loader(ROWS, 15)}
+        data = {"model": module(lora=8, lr=0.01), "train_dataloaders": task.loader(ROWS, 15)}
         return recording().unlearn(subjects="ada", method=method, **data)
 
     return serve
