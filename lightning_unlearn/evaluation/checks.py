@@ -19,6 +19,8 @@ Finding = Literal["under", "over", "damage", "residue"]
 FRACTION_SPREAD = 0.01
 AUC_SPREAD = 0.004
 RELATIVE_SPREAD = 0.1
+# Seeds trade the accuracy of like classes against each other.
+CLASS_SPREAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,8 @@ def run_checks(
         gap = float(estimate.gap([row], references).values)
         if np.isnan(gap):
             continue
-        spread = RELATIVE_SPREAD * abs(estimate.values[references].mean())
-        if name == "mia_auc":
-            spread = AUC_SPREAD
-        elif table.measurements[name].fraction:
-            spread = FRACTION_SPREAD
-        limit = tolerance(estimate, row, references, spread, level)
+        own_level = level / table.worst_of.get(name, 1)
+        limit = tolerance(estimate, row, references, _seed_spread(table, name), own_level)
         finding = if_above if gap > limit else if_below if gap < -limit else None
         # Bad samples harm a model, so the original too may do worse than retraining.
         originals = table.models.rows(ORIGINAL)
@@ -99,6 +97,17 @@ def could_detect(table: MetricTable, metric: Performance, checks: list[GapCheck]
     return False
 
 
+def _seed_spread(table: MetricTable, name: str) -> float:
+    if name == "mia_auc":
+        return AUC_SPREAD
+    if table.measurements[name].fraction:
+        return CLASS_SPREAD if name in table.worst_of else FRACTION_SPREAD
+    # An error on trained samples is near zero, and varies by far more than a share of itself.
+    names = {name, name.replace("retain_", "test_", 1)}
+    references = table.models.rows(RETRAINED)
+    return RELATIVE_SPREAD * max(abs(table.estimates[n].values[references].mean()) for n in names)
+
+
 def _variance_about_zero(estimate: Estimate, gap: float | np.ndarray) -> float:
     """Not about the observed gap, or three samples that agree would count as certainty."""
     assert estimate.draws is not None
@@ -119,6 +128,8 @@ def _meanings(table: MetricTable, metric: Performance) -> dict[str, tuple[Findin
         f"gme_top_{metric.name}": only_under[::step],
         f"relearn_{metric.name}": only_under[::step],
         kept if kept in table.estimates else f"test_{metric.name}": only_damage[::step],
+        f"retain_{metric.name}": only_damage[::step],
+        f"worst_class_{metric.name}": only_damage[::step],
     }
     if len(table.models.rows(RETRAINED)) < 2:
         # A lone reference chose the top group, so any other model would look under-forgotten.

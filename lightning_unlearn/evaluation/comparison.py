@@ -152,6 +152,7 @@ def _assemble(
     measurer = Measurer({"unseen": sets["test"], **sets}, table, bootstrap, notes)
     measurer.performance()
     measurer.impact(whole_classes)
+    measurer.worst_class()
     measurer.divergence()
     measurer.membership()
     measurer.ulira(ulira)

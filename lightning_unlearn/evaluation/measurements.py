@@ -77,12 +77,17 @@ def reference_for(
 
 @dataclass
 class MetricTable:
-    """Collects measurements, and keeps the estimates behind them for the verdict."""
+    """Collects measurements, and keeps the estimates behind them for the verdict.
+
+    Attributes:
+        worst_of: For a measurement that was picked as the worst of several, how many there were.
+    """
 
     models: Models
     level: float
     measurements: dict[str, Measurement] = field(default_factory=dict)
     estimates: dict[str, Estimate] = field(default_factory=dict)
+    worst_of: dict[str, int] = field(default_factory=dict)
 
     def add(
         self,

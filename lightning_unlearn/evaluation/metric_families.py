@@ -127,6 +127,30 @@ class Measurer:
         title = f"Unlearning Impact Score, {'whole classes' if whole_classes else 'samples'}"
         self.table.add("uis", title, "lower", score, fallback=(0.0, "ideal"))
 
+    def worst_class(self) -> None:
+        """The retained class that falls furthest short of retraining, which a mean would hide."""
+        test, kept = self.sets["test"], self.sets["retain"].classes
+        if test.classes is None or kept is None or test.performance is None or not self.references:
+            return
+        # A class that is absent from a part of the retained data may still be kept.
+        erased = np.setdiff1d(self.forget.classes, kept)  # type: ignore[arg-type]
+        members = [test.classes == label for label in np.setdiff1d(test.classes, erased)]
+        members = [rows for rows in members if test.weight[rows].sum()]
+        if len(members) < 2:
+            return
+        sign, values = 1 if self.metric.higher_is_better else -1, test.performance
+        shortfalls = sign * (values[self.references].mean(0) - values[0])
+        rows = max(members, key=lambda rows: shortfalls[rows].sum() / np.sqrt(rows.sum()))
+        name = f"worst_class_{self.metric.name}"
+        self.table.worst_of[name] = len(members)
+        self.table.add(
+            name,
+            f"{self.metric.name.capitalize()}, test set's class furthest below retraining",
+            "higher" if sign > 0 else "lower",
+            self.bootstrap.mean(values[:, rows], test.weight[rows], 1),
+            fraction=self.metric.fraction,
+        )
+
     def divergence(self) -> None:
         for name in SETS:
             values = self.sets[name].divergence

@@ -118,3 +118,24 @@ def test_the_tolerance_keeps_its_level(references, samples, true_spread):
             estimate, row, others, 0.1, 0.05
         )
     assert flagged / trials <= 0.075
+
+
+def test_damage_to_the_retained_rows_alone_is_found():
+    (model, original, *retrained), sets = simulated([0, 4, 0, 0])
+    next(iter(model.state_dict().values()))[sets["retain"][0][:200]] *= -1
+    verdict = evaluate(model, **sets, original=original, retrained=retrained).verdict
+    assert verdict.outcome == "over_forgotten" and "Accuracy, retain set" in verdict.explanation
+    assert [check.metric for check in verdict.checks if check.finding] == ["retain_accuracy"]
+
+
+def test_damage_to_a_rare_class_is_found():
+    labels = (torch.arange(3000) % 50 == 0).long()
+    right = 3 * nn.functional.one_hot(labels).float()
+    deaf = right.clone()
+    deaf[1000:] = right[1]
+    sets = numbered(labels, 400, 600) | {"resamples": 100}
+    verdict = evaluate(
+        Lookup(deaf), **sets, retrained=[Lookup(right), Lookup(1.01 * right)]
+    ).verdict
+    assert "worst_class_accuracy" in [c.metric for c in verdict.checks if c.finding == "damage"]
+    assert "test_accuracy" not in [check.metric for check in verdict.checks if check.finding]
