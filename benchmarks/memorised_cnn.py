@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from fashion_mnist import fashion_mnist, small_cnn
 from safetensors.torch import load_model, save_model
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
-TRAINED, EPOCHS, FEW = 10_000, 30, 500
+TRAINED, EPOCHS, ERASED = 10_000, 30, 1000
 ERASED_CLASS = 3
 
 
 class CNN(L.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, epochs: int = EPOCHS) -> None:
         super().__init__()
-        self.layers = small_cnn()
+        self.layers, self.epochs = small_cnn(), epochs
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images)
@@ -31,28 +31,35 @@ class CNN(L.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), 4e-3)
-        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)]
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.epochs)]
 
 
 def loader(dataset: Dataset[Any], *, shuffle: bool = False) -> DataLoader[Any]:
     return DataLoader(dataset, batch_size=128, shuffle=shuffle)
 
 
-def trainer(folder: str | None = None) -> L.Trainer:
-    return L.Trainer(max_epochs=EPOCHS, accelerator="cpu", default_root_dir=folder, barebones=True)
+def trainer(folder: str | None = None, epochs: int = EPOCHS) -> L.Trainer:
+    return L.Trainer(max_epochs=epochs, accelerator="cpu", default_root_dir=folder, barebones=True)
+
+
+def fit(model: CNN, dataset: Dataset[Any]) -> float:
+    """A plain Lightning fit. Returns its CPU seconds."""
+    start = time.process_time()
+    trainer(epochs=model.epochs).fit(model, loader(dataset, shuffle=True))
+    return time.process_time() - start
 
 
 class Data:
-    """Training, stopping and proxy images are disjoint parts of the official training set."""
+    """Training and stopping images are disjoint parts of the official training set."""
 
     def __init__(self) -> None:
         self.images, self.test = fashion_mnist(train=True), fashion_mnist(train=False)
         self.train = Subset(self.images, range(TRAINED))
         self.held_out = Subset(self.images, range(TRAINED, TRAINED + 2000))
         labels = self.images.tensors[1][:TRAINED]
-        order = torch.randperm(TRAINED, generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(TRAINED, generator=torch.Generator().manual_seed(3))
         self.forget: dict[str, list[int]] = {
-            "random": order[:FEW].sort().values.tolist(),
+            "random": order[:ERASED].sort().values.tolist(),
             "class": (labels == ERASED_CLASS).nonzero().flatten().tolist(),
         }
 
@@ -60,13 +67,6 @@ class Data:
         rows = torch.tensor(sorted(set(range(TRAINED)) - set(self.forget[case])))
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
         return Subset(self.images, rows[order[:count]].tolist())
-
-    def proxy(self, case: str, seed: int) -> TensorDataset:
-        """Images that no model has seen, at half the resolution and with less contrast."""
-        images, labels = self.images[20_000 + 1000 * seed : 21_000 + 1000 * seed]
-        images = 0.8 * F.interpolate(F.avg_pool2d(images, 2), scale_factor=2, mode="bilinear")
-        wanted = (labels != ERASED_CLASS) | (case != "class")
-        return TensorDataset(images[wanted][:FEW], labels[wanted][:FEW])
 
 
 def original(cache: Path, data: Data, seed: int) -> CNN:
@@ -82,9 +82,7 @@ def _fitted(path: Path, dataset: Dataset[Any], seed: int) -> tuple[CNN, float]:
     L.seed_everything(seed, verbose=False)
     model = CNN()
     if not path.exists():
-        start = time.process_time()
-        trainer().fit(model, loader(dataset, shuffle=True))
-        path.with_suffix(".json").write_text(json.dumps(time.process_time() - start))
+        path.with_suffix(".json").write_text(json.dumps(fit(model, dataset)))
         save_model(model, str(path))
     load_model(model, path)
     return model, json.loads(path.with_suffix(".json").read_text())

@@ -4,7 +4,7 @@ The step is called for its loss alone, so logging, metrics and optimisers must d
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -90,8 +90,18 @@ class TrainerStandIn:
 
 
 @contextmanager
-def outside_the_loop(model: Any, trainer: Trainer | None = None) -> Iterator[None]:
-    """Give the module a stand-in Trainer, and discard what it logs, counts or collects."""
+def outside_the_loop(
+    model: Any, trainer: Trainer | None = None, log: Callable[..., None] = do_nothing
+) -> Iterator[None]:
+    """Give the module a stand-in Trainer, and discard what it counts or collects.
+
+    ``log`` gets each name and value that it logs.
+    """
+
+    def log_dict(values: Any, *args: Any, **kwargs: Any) -> None:
+        for name, value in values.items() if isinstance(values, Mapping) else ():
+            log(name, value)
+
     attached: Any = attached_trainer(model)
     if isinstance(attached, TrainerStandIn) and trainer is None:
         stand_in = attached
@@ -106,7 +116,7 @@ def outside_the_loop(model: Any, trainer: Trainer | None = None) -> Iterator[Non
                 own: dict[str, Any] = {
                     k: list(v) for k, v in vars(module).items() if type(v) is list
                 }
-                silent = dict.fromkeys(("log", "log_dict", "print"), do_nothing)
+                silent = {"log": log, "log_dict": log_dict, "print": do_nothing}
                 if TRAINER_ATTRIBUTE in vars(module):
                     own |= {TRAINER_ATTRIBUTE: stand_in, "optimizers": _optimizers_of(stand_in)}
                 stack.enter_context(patched(module, **silent, **own))

@@ -1,7 +1,7 @@
 """How a loss and predictions are had from a model and a batch."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -93,15 +93,37 @@ def _first_that_works(usual: Callable[[], Any], other: Callable[[], Any]) -> Any
             raise error from error.__cause__
 
 
-def _step_loss(model: Any, batch: Any) -> Tensor:
-    names = list(inspect.signature(model.training_step).parameters)
+def run_step(model: Any, name: str, batch: Any, index: int = 0) -> Any:
+    """Call a step with the arguments that it takes. Manual optimisation ends before its update."""
+    method = getattr(model, name)
+    names = list(inspect.signature(method).parameters)
     if names[:1] == ["dataloader_iter"]:
-        step = partial(model.training_step, iter([(batch, 0, 0)]))
+        step = partial(method, iter([(batch, index, 0)]))
     else:
-        step = partial(model.training_step, *((batch, 0) if len(names) > 1 else (batch,)))
+        step = partial(
+            method, *(batch, index, 0)[: 3 if "dataloader_idx" in names else min(len(names), 2)]
+        )
+    is_manual = name == "training_step" and not getattr(model, "automatic_optimization", True)
+    return manual_loss(model, step) if is_manual else step()
+
+
+def target_field(model: Any, batch: Any) -> Hashable:
+    """The key or position of the field that the step gives its loss function as the target."""
+    fields = dict(enumerate(batch)) if isinstance(batch, list | tuple) else batch
+    if not isinstance(fields, Mapping):
+        return None
+    fields = {key: value.clone() for key, value in fields.items() if isinstance(value, Tensor)}
+    with _LossInputs() as seen:
+        ModuleTask().loss(model, batch)
+    for key, value in fields.items() if len(seen.targets) == 1 else ():
+        if value.flatten().to(seen.targets[0]).equal(seen.targets[0].flatten()):
+            return key
+    return None
+
+
+def _step_loss(model: Any, batch: Any) -> Tensor:
     with outside_the_loop(model):
-        automatic = getattr(model, "automatic_optimization", True)
-        output = step() if automatic else manual_loss(model, step)
+        output = run_step(model, "training_step", batch)
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not isinstance(loss, Tensor):
         raise UnlearnError(
@@ -112,7 +134,7 @@ def _step_loss(model: Any, batch: Any) -> Tensor:
 
 
 class _LossInputs(TorchFunctionMode):
-    """Collects the predictions that are passed to PyTorch's loss functions."""
+    """Collects the predictions and targets that are passed to PyTorch's loss functions."""
 
     _LOSSES = (
         F.cross_entropy,
@@ -128,10 +150,12 @@ class _LossInputs(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.outputs: list[Tensor] = []
+        self.targets: list[Tensor] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in self._LOSSES:
             self.outputs.append(args[0])
+            self.targets.append(args[1])
         return func(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 @contextmanager
-def patched(target: object, **attributes: Any) -> Iterator[None]:
+def patched(target: object, /, **attributes: Any) -> Iterator[None]:
     """Shadow attributes on the instance, leaving its class alone."""
     namespace = vars(target)
     before = {name: namespace.get(name, _ABSENT) for name in attributes}

@@ -1,7 +1,7 @@
 """Sets of samples as streams of batches, and the rows inside a batch."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -94,11 +94,18 @@ def has_rows(batch: Batch) -> bool:
         return batch is not None
 
 
-def target_of(batch: Batch) -> Any:
-    """The second item of a tuple, or the field of a mapping that has a label's usual name."""
+def target_of(batch: Batch, field: Hashable = None) -> Any:
+    """That field; by default a tuple's second item, or a mapping's with a label's usual name."""
+    if field is not None:
+        return batch[field]
     if isinstance(batch, Mapping):
         return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
     return batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+
+def with_target(batch: Batch, target: Tensor, field: Hashable = None) -> Batch:
+    old = target_of(batch, field)
+    return map_fields(batch, lambda value: target if value is old else value)
 
 
 def row_digests(batch: Batch, size: int | None = None) -> list[bytes]:

@@ -1,7 +1,8 @@
 """Scores for tasks that only have ``loss`` and ``predict``, read from outputs and targets."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -13,6 +14,12 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_unlearn._lightning.tasks import Task
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.evaluation.agreement import (
+    equals_loss,
+    follows_loss,
+    losses_in_company,
+    samples_interact,
+)
 from lightning_unlearn.evaluation.batches import prepared, target_of
 from lightning_unlearn.evaluation.default_task import DefaultTask, own_task
 from lightning_unlearn.evaluation.scores import ABSOLUTE_ERROR, SampleScores, ScoringTask
@@ -39,13 +46,19 @@ class Reading:
     kind: Kind
     probabilities: bool = False
     """Whether the first outputs all lay from 0 to 1. A later, small batch alone cannot tell."""
+    field: Hashable = None
+    """Where a batch holds its target, if not in a usual place."""
+    in_company: bool = False
+    """Whether a sample has a loss only beside others, as under a contrastive loss."""
 
     def score(self, model: nn.Module, batch: Batch) -> SampleScores:
+        if self.in_company:
+            return SampleScores(losses_in_company(self.task, model, batch), likelihood=False)
         if self.kind == "loss":
             rows = (pick_rows(batch, [row]) for row in range(count_rows(batch)))
             losses = [self.task.loss(model, row).mean() for row in rows]
             return SampleScores(torch.stack(losses), likelihood=False)
-        outputs, target = _outputs(self.task, model, batch), target_of(batch)
+        outputs, target = _outputs(self.task, model, batch), target_of(batch, self.field)
         if outputs is None or not isinstance(target, Tensor):
             raise self._misfit(f"the target is a {type(target).__name__} or the output no tensor")
         outputs, target = outputs.cpu().double(), target.cpu()
@@ -128,12 +141,25 @@ def scorer_for(
     if isinstance(task, ScoringTask):
         return task
     batches = [prepared(model, batch, datamodule) for batch in batches]
-    reading = _reading_for(task or DefaultTask(), kind, model, batches)
-    return reading if task else _forward_or_step(reading, model, batches)
+    reading = reading_for(task or DefaultTask(), model, batches, kind)
+    reading = reading if task else _forward_or_step(reading, model, batches)
+    if kind is None and _is_contradicted(reading, model, batches):
+        reading = Reading(reading.task, "loss")
+    if reading.kind != "loss":
+        return reading
+    interact = any(samples_interact(reading.task, model, batch) for batch in batches)
+    return replace(reading, in_company=interact)
 
 
-def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[Batch]) -> Reading:
-    targets = [target_of(batch) for batch in batches]
+def reading_for(
+    task: Task,
+    model: nn.Module,
+    batches: list[Batch],
+    kind: Kind | None = None,
+    field: Hashable = None,
+) -> Reading:
+    """What the shapes and values of the outputs and targets suggest."""
+    targets = [target_of(batch, field) for batch in batches]
     if kind == "loss" or not all(isinstance(target, Tensor) for target in targets):
         return Reading(task, kind or "loss")
     try:
@@ -145,10 +171,7 @@ def _reading_for(task: Task, kind: Kind | None, model: nn.Module, batches: list[
     # One batch of regression targets may hold only 0 and 1 by chance, so the widest kind wins.
     order: tuple[Kind, ...] = ("loss", "values", "binary", "classes")
     chosen: Kind = kind or next(candidate for candidate in order if candidate in kinds)
-    reading = Reading(task, chosen, all(map(_are_probabilities, tensors)))
-    if kind is None and _is_doubtful(chosen, tensors, targets):
-        return _confirmed(reading, model, batches[0])
-    return reading
+    return Reading(task, chosen, all(map(_are_probabilities, tensors)), field)
 
 
 def _forward_or_step(reading: Reading, model: nn.Module, batches: list[Batch]) -> Reading:
@@ -188,20 +211,27 @@ def _kind_of(outputs: Tensor, target: Tensor) -> Kind:
     return "binary" if _is_zero_or_one(target) else "values"
 
 
-def _is_doubtful(kind: Kind, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
-    """Far more outputs than labels: these may be an embedding or a reconstruction."""
-    if kind != "classes" or targets[0].shape == outputs[0].shape:
+def _is_contradicted(reading: Reading, model: nn.Module, batches: list[Batch]) -> bool:
+    """Whether outputs that look like scores for classes are something else, such as embeddings."""
+    if reading.kind != "classes":
         return False
-    return outputs[0].shape[1] > 4 * (1 + max(int(target.max()) for target in targets))
-
-
-def _confirmed(reading: Reading, model: nn.Module, batch: Batch) -> Reading:
     try:
-        own = float(reading.task.loss(model, batch))
+        scores = [reading.score(model, copied_batch(batch)) for batch in batches]
     except UnlearnError:
-        return reading
-    read = float(reading.score(model, batch).loss.mean())
-    return reading if abs(own - read) <= 1e-3 + 0.01 * read else Reading(reading.task, "loss")
+        # There may be more labels than an embedding has dimensions.
+        scores = []
+    if not all(map(_is_poor, scores)):
+        return False
+    try:
+        reading.task.loss(model, copied_batch(batches[0]))
+    except Exception:
+        # The loss is only a second opinion, and a model need not have one.
+        return False
+    for agrees in (equals_loss, follows_loss):
+        with suppress(Exception):
+            if all(agrees(reading, model, batch) for batch in batches):
+                return False
+    return True
 
 
 def _outputs(task: Task, model: nn.Module, batch: Batch) -> Tensor | None:

@@ -15,6 +15,7 @@ from lightning_unlearn.evaluation.score_pass import SetScores, collect
 from lightning_unlearn.evaluation.scores import ScoringTask
 from lightning_unlearn.evaluation.side_effects import on_copied_weights, own_randomness
 from lightning_unlearn.functional.batches import Batch, count_rows, pick_rows
+from lightning_unlearn.functional.checkpointing import without_reentry
 
 _CHECKPOINTS = 5
 
@@ -86,7 +87,12 @@ def relearn(
             continue
         alone = Models([model], [f"fine-tuned {role}"], [models.hashes[row]], models.datamodule)
         history[row, 0] = start[row]
-        with own_randomness(seed), torch.enable_grad(), on_copied_weights(model) as weights:
+        with (
+            own_randomness(seed),
+            torch.enable_grad(),
+            without_reentry(),
+            on_copied_weights(model) as weights,
+        ):
             if not weights:
                 raise UnlearnError("The model has no parameters, so it cannot be fine-tuned.")
             optimizer = torch.optim.Adam(weights, attack.lr)
@@ -115,5 +121,5 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     weights = optimizer.param_groups[0]["params"]
     gradients = torch.autograd.grad(loss, weights, allow_unused=True)
     for weight, gradient in zip(weights, gradients, strict=True):
-        weight.grad = gradient
+        weight.grad = None if gradient is None else gradient.to_dense()
     optimizer.step()

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_unlearn.functional.batches import Batch
-from lightning_unlearn.functional.gradients import Vector, blend, gradient, inner, mean_gradient
+from lightning_unlearn.functional.gradients import (
+    Vector,
+    blend,
+    gradient,
+    inner,
+    length,
+    mean_gradient,
+)
 
 
 def hessian_product(
@@ -24,7 +31,31 @@ def hessian_product(
 
     # The fused attention and recurrent kernels cannot be differentiated twice.
     with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-        return mean_gradient(slope, parameters, batches)
+        try:
+            return mean_gradient(slope, parameters, batches)
+        except RuntimeError:
+            # Nor can sparse gradients and bags of embeddings. Any other fault recurs below.
+            return _by_differences(loss, parameters, batches, vector)
+
+
+def _by_differences(
+    loss: Callable[[Batch], Tensor], parameters: Vector, batches: Sequence[Batch], vector: Vector
+) -> Vector:
+    """The same product, from the gradients a short way to either side."""
+    start = {name: parameter.data for name, parameter in parameters.items()}
+    reach = max(torch.finfo(part.dtype).eps for part in start.values()) ** (1 / 3)
+    size = reach * (length(start) or 1.0) / (length(vector) or 1.0)
+
+    def gradient_at(share: float) -> Vector:
+        for name, parameter in parameters.items():
+            parameter.data = (start[name] + share * vector[name]).to(parameter.dtype)
+        return mean_gradient(loss, parameters, batches)
+
+    try:
+        return blend(0.5 / size, gradient_at(size), -0.5 / size, gradient_at(-size))
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = start[name]
 
 
 def conjugate_gradients(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,16 @@ from lightning_unlearn.functional.layer_rules import RULES, Unsupported
 from lightning_unlearn.functional.rows import GradientRows, Piece
 
 
+def eagerly() -> AbstractContextManager[Any]:
+    """A compiled model would hide its operations."""
+    return (torch.compiler.set_stance if compiler_is_loaded() else nullcontext)("force_eager")
+
+
 def rows_in_one_pass(
     model: nn.Module, parameters: Mapping[str, Tensor], loss: LossFunction, batch: Batch, count: int
 ) -> GradientRows:
     """Each sample's share of the batch's gradient. Right only if samples do not interact."""
-    # A compiled model would hide its operations.
-    eager = torch.compiler.set_stance if compiler_is_loaded() else nullcontext
-    with eager("force_eager"), _Recorder(parameters, count) as recorder:
+    with eagerly(), _Recorder(parameters, count) as recorder:
         value = loss(model, batch)
     if not recorder.calls:
         raise Unsupported("no layer with a trainable parameter was seen")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.functional.batches import Batch, count_rows
+from lightning_unlearn.functional.checkpointing import without_reentry
 from lightning_unlearn.functional.gradients import (
     LossFunction,
     Vector,
@@ -55,7 +56,7 @@ def orthograd_direction(
         raise UnlearnError(f"alpha={alpha!r} is not a weight. Pass a number from 0 to 1.")
     if count_rows(forget_batch) == 0:
         raise UnlearnError("The forget batch is empty. Pass at least one sample to forget.")
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), torch.enable_grad(), without_reentry():
         per_sample = PerSampleGradients(model, loss_fn, even=True, tolerance=check_tolerance(model))
         forget = gradient(loss_fn(model, forget_batch), per_sample.parameters)
         rows, gram = per_sample(retain_batch)

@@ -5,11 +5,14 @@ from typing import Any
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.goals import MatchBase, Suppress
+from lightning_unlearn.methods.amun import AMUN
 from lightning_unlearn.methods.approximate import GuidedMethod, LossMethod
 from lightning_unlearn.methods.base import ExactMethod, Method
 from lightning_unlearn.methods.distillation import Distillation
 from lightning_unlearn.methods.dpo import DPO
+from lightning_unlearn.methods.duck import DUCK
 from lightning_unlearn.methods.finetune import FineTune
+from lightning_unlearn.methods.gdr_gma import GDRGMA
 from lightning_unlearn.methods.grad_diff import GradDiff
 from lightning_unlearn.methods.gradient_ascent import GradientAscent
 from lightning_unlearn.methods.harry_potter import HarryPotter
@@ -22,7 +25,9 @@ from lightning_unlearn.methods.retrain import Retrain
 from lightning_unlearn.methods.rmu import RMU
 from lightning_unlearn.methods.salun import SalUn
 from lightning_unlearn.methods.satimp import SatImp
+from lightning_unlearn.methods.scar import SCAR
 from lightning_unlearn.methods.scrub import SCRUB
+from lightning_unlearn.methods.shrink_repair import ShrinkRepair
 from lightning_unlearn.methods.simnpo import SimNPO
 from lightning_unlearn.methods.sisa import SISA
 from lightning_unlearn.methods.ssd import SSD
@@ -30,9 +35,13 @@ from lightning_unlearn.methods.undial import UNDIAL
 from lightning_unlearn.methods.wga import WGA
 
 __all__ = [
+    "AMUN",
     "DPO",
+    "DUCK",
+    "GDRGMA",
     "NPO",
     "RMU",
+    "SCAR",
     "SCRUB",
     "SISA",
     "SSD",
@@ -53,6 +62,7 @@ __all__ = [
     "Retrain",
     "SalUn",
     "SatImp",
+    "ShrinkRepair",
     "SimNPO",
     "Suppress",
 ]
@@ -62,6 +72,7 @@ _BY_NAME: dict[str, type[Method]] = {
     for method in (
         SISA,
         Retrain,
+        ShrinkRepair,
         OrthoGrad,
         GradientAscent,
         NegGradPlus,
@@ -70,6 +81,10 @@ _BY_NAME: dict[str, type[Method]] = {
         SCRUB,
         SSD,
         SalUn,
+        GDRGMA,
+        DUCK,
+        SCAR,
+        AMUN,
         GradDiff,
         NPO,
         SimNPO,
@@ -82,6 +97,11 @@ _BY_NAME: dict[str, type[Method]] = {
         HarryPotter,
     )
 }
+
+
+def built_in_methods() -> list[Method]:
+    """One of each, at its defaults."""
+    return [method() for method in _BY_NAME.values()]
 
 
 def resolve_method(method: Any) -> Method:

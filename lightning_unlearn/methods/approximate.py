@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError, counted
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 from lightning_unlearn.functional.gradients import trainable
 from lightning_unlearn.methods._approximate.adam import Adam
 from lightning_unlearn.methods._approximate.adapters import (
@@ -20,8 +21,16 @@ from lightning_unlearn.methods._approximate.adapters import (
     require_only_adapters,
 )
 from lightning_unlearn.methods._approximate.context import Context, Outcome
-from lightning_unlearn.methods._approximate.goals import Goal, MatchBase, MatchUnseen, resolve_goal
+from lightning_unlearn.methods._approximate.goals import (
+    Goal,
+    MatchBase,
+    MatchUnseen,
+    SampleGoal,
+    resolve_goal,
+)
+from lightning_unlearn.methods._approximate.ignorance import require_telling_batch
 from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor, require_finite
+from lightning_unlearn.methods._approximate.private_rows import private_rows, reset_rows
 from lightning_unlearn.methods._approximate.scorer import Scorer
 from lightning_unlearn.methods._approximate.search import Descent, Direction
 from lightning_unlearn.methods.base import Method
@@ -36,7 +45,9 @@ class GuidedMethod(Method, ABC):
             ``(model, metrics)`` that says when to stop, or ``None`` to apply the method once in
             full, with no claim about its effect.
         max_utility_drop: How much held-out accuracy may be lost; for a task without accuracy, the
-            share of the way from its loss to that of a model that knows nothing. ``None``: any.
+            share of the way from its loss to that of a model that knows nothing. The limits for
+            a single class, and for the metrics that the module logs, are multiples of it.
+            ``None``: any.
         batch_size: By default, that of the loaders.
         seed: For the order of the batches and all other chance.
     """
@@ -87,29 +98,41 @@ class GuidedMethod(Method, ABC):
         if self.needs_retain:
             next(context.retain.read(1))
         with torch.no_grad():
-            require_finite(context.loss(next(iter(context.forget))))
-        if self.needs_classes:
-            firsts = [next(data.read(1)) for data in (context.forget, context.retain)]
-            if Scorer(context, firsts).score(firsts[:1]).classes is None:
+            self._check_scores(context)
+
+    def _check_scores(self, context: Context) -> None:
+        loss = context.loss(next(iter(context.forget)))
+        other = context.held_out or (context.retain if context.has_retain else context.forget)
+        with isolated():
+            firsts = [next(data.read(1)) for data in (context.forget, other)]
+            scorer = Scorer(context, firsts)
+            if scorer.samples_interact and isinstance(resolve_goal(self.goal), SampleGoal):
+                require_telling_batch(context, firsts[0])
+            require_finite(loss)
+            if self.needs_classes and scorer.score(firsts[:1]).classes is None:
                 raise UnlearnError(
                     f"{type(self).__name__} needs class labels, and this task has none: it takes "
                     "batches of (inputs, labels) and one score a class from the model. Use a "
-                    "method that needs only the loss, such as 'orthograd', or pass task=."
+                    "method that needs only the loss, or pass task=."
                 )
+            self.check_outputs(context, scorer, context.place(firsts[0]))
+
+    def check_outputs(self, context: Context, scorer: Scorer, batch: Batch) -> None:
+        """Raise if the model or a batch lacks something that this method reads."""
 
     def run(self, context: Context) -> Outcome:
         everything = self.changes_frozen_weights()
         changes = context.model.parameters() if everything else context.parameters.values()
         with context.attempt(self.seed, changes=changes) as outcome:
             self.check(context)
-            monitor = Monitor(context, self.measurable_goal(context), self.max_utility_drop)
-            outcome.before, outcome.details["steps"] = monitor.first.metrics, 0
-            context.log(outcome.before, 0)
+            monitor = self._start(context)
             idle = monitor.first.met and not self.is_certain(context)
             last = monitor.first if idle else self.search(context, monitor)
+            context.hold_reset_rows()
             outcome.after = last.metrics
             if last is monitor.first and last.met:
-                outcome.notes.append("The goal was met at the start, so no step was taken.")
+                when = "after that" if context.reset_rows else "at the start"
+                outcome.notes.append(f"The goal was met {when}, so no step was taken.")
             elif miss := self._miss(context, last):
                 outcome.notes.append(miss)
                 return outcome
@@ -118,6 +141,20 @@ class GuidedMethod(Method, ABC):
             outcome.details.pop("guard", None)
             outcome.met = True
         return outcome
+
+    def _start(self, context: Context) -> Monitor:
+        """Measure the model, and reset what belongs to the erased samples alone."""
+        outcome, goal = context.outcome, self.measurable_goal(context)
+        monitor = Monitor(context, goal, self.max_utility_drop)
+        outcome.before, outcome.details["steps"] = monitor.first.metrics, 0
+        context.log(outcome.before, 0)
+        of_monitor = len(outcome.notes)
+        if not (private := private_rows(context)):
+            return monitor
+        del outcome.notes[:of_monitor]
+        reset_rows(context, private)
+        # Retraining too would fail on held-out samples that need these rows, so that is no harm.
+        return Monitor(context, goal, self.max_utility_drop)
 
     def shortfall(self, context: Context) -> str:
         """What to say when the search did no harm, and still ended short of the goal."""

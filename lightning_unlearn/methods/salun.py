@@ -1,13 +1,14 @@
 """SalUn, saliency unlearning (Fan et al., arXiv 2310.12508)."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.evaluation.batches import target_of
-from lightning_unlearn.functional.batches import Batch, map_fields
+from lightning_unlearn.evaluation.batches import target_of, with_target
+from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.functional.gradients import Vector, mean_gradient
 from lightning_unlearn.methods._approximate.adam import Adam
 from lightning_unlearn.methods._approximate.context import Context
@@ -48,7 +49,7 @@ class SalUn(StepMethod):
         adam = Adam()
 
         def direction(forget: Batch, retain: Batch) -> Vector:
-            wrong = context.loss(_relabelled(forget, classes))
+            wrong = context.loss(_relabelled(forget, classes, monitor.scorer.target_field))
             loss = self.beta * context.loss(retain) + (1 - self.beta) * wrong
             return adam({name: part * masks[name] for name, part in context.gradient(loss).items()})
 
@@ -61,9 +62,9 @@ def _largest(vector: Vector, share: float) -> Vector:
     return {name: part.abs() >= float(least) for name, part in vector.items()}
 
 
-def _relabelled(batch: Batch, classes: int) -> Batch:
+def _relabelled(batch: Batch, classes: int, field: Hashable) -> Batch:
     """The batch with each label replaced by another class, at random."""
-    target = target_of(batch)
+    target = target_of(batch, field)
     if not isinstance(target, Tensor):
         raise UnlearnError(
             "SalUn found no class labels to replace. They must be the batch's second item, or its "
@@ -74,4 +75,4 @@ def _relabelled(batch: Batch, classes: int) -> Batch:
         wrong = (target + shifts.view_as(target)).remainder(classes).to(target.dtype)
     else:
         wrong = target.gather(1, (torch.arange(classes).to(shifts) + shifts) % classes)
-    return map_fields(batch, lambda field: wrong if field is target else field)
+    return with_target(batch, wrong, field)

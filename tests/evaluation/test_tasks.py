@@ -201,3 +201,23 @@ def test_a_later_batch_that_contradicts_the_reading_is_refused():
     with pytest.raises(UnlearnError, match=r"neither 0 nor 1. Pass kind="):
         evaluate(Lookup(X[:, 1]), **sets)
     assert "test_mae" in evaluate(Lookup(X[:, 1]), **sets, kind="values").metrics
+
+
+def test_embeddings_are_not_read_as_classes_and_each_sample_gets_its_share_of_the_loss():
+    class Embedder(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Linear(6, 4)
+
+        def forward(self, x):
+            return self.embed(x)
+
+        def training_step(self, batch):
+            points = self(batch[0])
+            return torch.cdist(points, points)[batch[1][:, None] == batch[1]].mean()
+
+    x = X.clone()
+    x[:20] = 0.01 * x[:20] + Y[:20, None]
+    evaluation = evaluate(Embedder(), **split(x, Y), resamples=100)
+    assert "only a loss" in evaluation.missing["forget_accuracy"]
+    assert evaluation.metrics["mia_auc"] > 0.9

@@ -22,6 +22,11 @@ NAMES = [
     "scrub",
     "ssd",
     "salun",
+    "gdr_gma",
+    "duck",
+    "scar",
+    "amun",
+    "shrink_repair",
 ]
 
 

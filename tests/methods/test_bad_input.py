@@ -6,12 +6,17 @@ from torch.utils.data import TensorDataset
 
 from lightning_unlearn import LineageCallback, Store, UnlearnError, weights_hash
 from lightning_unlearn.methods import (
+    AMUN,
+    DUCK,
+    GDRGMA,
+    SCAR,
     SSD,
     FineTune,
     GradientAscent,
     NegGradPlus,
     OrthoGrad,
     SalUn,
+    ShrinkRepair,
     Suppress,
 )
 from tests.methods.cases import DATA, FORGET, Later, held_out, kept, rows
@@ -99,6 +104,11 @@ def test_a_model_that_is_already_broken(trained):
         (FineTune, "optimizer", "lbfgs"),
         (SSD, "max_utility_drop", -1),
         (SalUn, "share", 0),
+        (ShrinkRepair, "keep", 0),
+        (GDRGMA, "epsilon", -1),
+        (DUCK, "temperature", 0),
+        (SCAR, "power", 2),
+        (AMUN, "attack_steps", 0),
         (Suppress, "remaining", 1),
         (Suppress, "remaining", "few"),
         (Suppress, "loss", float("nan")),

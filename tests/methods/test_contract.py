@@ -33,6 +33,7 @@ UNSEEN_OTHERS = [row for row in range(TRAINED, ROWS) if row % 4]
 
 
 def method(name, **settings):
+    settings |= {"min_steps": 50} if name == "shrink_repair" else {}
     return dataclasses.replace(resolve_method(name), **{"goal": "suppress"} | settings)
 
 
@@ -73,7 +74,8 @@ def test_a_request_a_repeat_and_a_second_request(name, later, trained):
     assert result.model is module
     assert weights_hash(trained) == result.weights_before != result.weights_after
     assert result.weights_after == weights_hash(module) == later.published()
-    torch.testing.assert_close(dict(module.named_buffers()), dict(trained.named_buffers()))
+    if name != "shrink_repair":  # It trains, so batch statistics follow the retained data.
+        torch.testing.assert_close(dict(module.named_buffers()), dict(trained.named_buffers()))
     assert accuracy(trained, CLASS_ZERO) == 1 and accuracy(module, CLASS_ZERO) <= 0.0101
     assert accuracy(module, UNSEEN_OTHERS) >= accuracy(trained, UNSEEN_OTHERS) - 0.0501
     assert result.metrics["after"]["forget_accuracy"] == pytest.approx(accuracy(module, CLASS_ZERO))

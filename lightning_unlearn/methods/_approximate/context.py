@@ -15,6 +15,7 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.evaluation.batches import Samples, prepared
 from lightning_unlearn.evaluation.side_effects import own_randomness
 from lightning_unlearn.functional.batches import Batch, copied_batch, count_rows
+from lightning_unlearn.functional.checkpointing import without_reentry
 from lightning_unlearn.functional.gradients import Vector, evaluating, gradient, trainable
 from lightning_unlearn.methods._approximate.adapters import adapters_off
 from lightning_unlearn.methods._approximate.overlap import (
@@ -81,6 +82,8 @@ class Context:
         precision: Opens the context for a forward pass, such as ``torch.autocast``.
         log: Called with some metrics and the number of the step.
         batch_size: For the forget and retain sets. By default, their loaders'.
+        retains_all: Whether ``retain`` is all the rest of the training data. Then whatever it
+            lacks, such as a class or a user, belongs to the erased samples alone.
 
     Raises:
         UnlearnError: If a set is of a type that holds no batches.
@@ -98,8 +101,10 @@ class Context:
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
         log: Callable[[Mapping[str, float], int], None] = do_nothing,
         batch_size: int | None = None,
+        retains_all: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self.retains_all = model, retains_all and retain is not None
+        self.reset_rows: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self.task: Task = task or task_of(model) or ModuleTask()
         self.place = place or partial(prepared, model)
         self.precision, self.log = precision, log
@@ -265,7 +270,12 @@ class Context:
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         loaders = [data.loader for data in (self.forget, self._retain, self.held_out) if data]
         try:
-            with own_randomness(seed, loaders), evaluating(model), torch.enable_grad():
+            with (
+                own_randomness(seed, loaders),
+                evaluating(model),
+                torch.enable_grad(),
+                without_reentry(),
+            ):
                 for parameter in flags:
                     parameter.grad = None
                 yield self.outcome
@@ -275,18 +285,27 @@ class Context:
         finally:
             for parameter, (requires_grad, grad) in flags.items():
                 parameter.requires_grad, parameter.grad = requires_grad, grad
+            self.reset_rows = {}
             if not self.outcome.met:
-                self._restore()
+                self.start_over()
             self._start, self._buffers = {}, {}
+
+    @torch.no_grad()
+    def hold_reset_rows(self) -> None:
+        """Undo what steps did to embedding rows that were reset, which would encode the samples."""
+        for table, (rows, value) in self.reset_rows.items():
+            table[rows] = value
 
     def has_moved(self) -> bool:
         """Whether any weight or buffer has changed since ``attempt`` began."""
         return not all(torch.equal(now, start) for now, start in self._with_starts())
 
     @torch.no_grad()
-    def _restore(self) -> None:
+    def start_over(self) -> None:
+        """Put back the weights and buffers that ``attempt`` began with. Reset rows stay reset."""
         for now, start in self._with_starts():
             now.copy_(start)
+        self.hold_reset_rows()
 
     def _with_starts(self) -> Iterator[tuple[Tensor, Tensor]]:
         yield from self._start.items()

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError
@@ -14,6 +15,7 @@ from lightning_unlearn.methods._approximate.scorer import Scores
 
 FEW = 50
 """With fewer forget samples than this, their accuracy says too little."""
+_FALSE_ALARMS = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,15 @@ class Baseline:
         unseen: Scores each held-out sample.
         base: Scores each forget sample with the adapters switched off.
         blank_loss: The loss of a model that knows nothing.
+        like_batches: Where only a batch has a loss: for each forget sample, that of an unseen
+            batch as large as its own.
     """
 
     forget: Scores
     unseen: Callable[[], Scores]
     base: Callable[[], Scores]
     blank_loss: Callable[[], float]
+    like_batches: Callable[[], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,17 +62,22 @@ class MatchUnseen:
 
     With class labels and at least 50 samples, its accuracy falls to the held-out accuracy at the
     start, which is what a retrained model would score, and to within two standard errors of the
-    held-out accuracy now.
+    held-out accuracy now. No single class may stay clearly better known than its unseen samples.
 
     Otherwise each sample gets a held-out loss to reach: the sample with the lowest loss a low one,
-    and so on, so that together they look like a draw of unseen data.
+    and so on, so that together they look like a draw of unseen data. Where only a batch has a loss,
+    each batch must reach the median of unseen batches of its size.
     """
 
     def judge(self, start: Baseline) -> Judge:
         """From the scores at the start, the function that says how near the goal is."""
         if has_telling_accuracy(start.forget):
             return _match_accuracy(start)
-        targets, ceiling = _matching_losses(start.forget, start.unseen())
+        if start.like_batches:
+            targets = start.like_batches()
+            ceiling = float((targets + 0.1 * (targets - start.forget.loss).abs()).max())
+        else:
+            targets, ceiling = _matching_losses(start.forget, start.unseen())
         return _reach_losses(start.forget.loss, targets, 0.1, ceiling)
 
 
@@ -176,7 +186,11 @@ def has_telling_accuracy(scores: Scores) -> bool:
 
 
 def _match_accuracy(start: Baseline) -> Judge:
-    retrained, _ = _accuracy_of_like_samples(start.forget, start.unseen())
+    unseen = start.unseen()
+    retrained, _ = _accuracy_of_like_samples(start.forget, unseen)
+    classes = start.forget.present()
+    members, most_hits = start.forget.have(classes), _most_hits(start.forget, unseen, classes)
+    usual_hits = members.sum(0) * _accuracy_by_class(unseen, classes)
 
     def judge(forget: Scores, held_out: Scores | None) -> Standing:
         assert held_out is not None and forget.correct is not None
@@ -185,9 +199,35 @@ def _match_accuracy(start: Baseline) -> Judge:
         # Chasing the held-out accuracy all the way down would only harm the model.
         target = min(max(retrained, level), level + 2 * error)
         distance = float(forget.correct.mean()) - target - 1e-9
-        return Standing(distance, distance < -max(error / 2, 1.5 / len(forget)), forget.correct > 0)
+        known = forget.correct > 0
+        hits = (members & known[:, None]).sum(0)
+        excess = (hits - most_hits).clamp(min=0)
+        if distance <= 0 and excess.any():
+            pending = known & members[:, excess > 0].any(1)
+            return Standing(float(excess.sum()) / len(forget), pending=pending)
+        # Hard classes give way first, and pushing them further would only harm them.
+        pending = known & members[:, hits > usual_hits].any(1)
+        overshot = distance < -max(error / 2, 1.5 / len(forget))
+        return Standing(distance, overshot, pending if pending.any() else known)
 
     return judge
+
+
+def _accuracy_by_class(scores: Scores, classes: Tensor) -> Tensor:
+    """A class without samples gets the mean."""
+    assert scores.correct is not None
+    members = scores.have(classes).double()
+    return (scores.correct @ members / members.sum(0)).nan_to_num(float(scores.correct.mean()))
+
+
+def _most_hits(forget: Scores, unseen: Scores, classes: Tensor) -> Tensor:
+    """For each class, the most forget samples that a retrained model might get right."""
+    assert unseen.correct is not None
+    alike = unseen.have(classes)
+    hits = (alike & (unseen.correct > 0)[:, None]).sum(0)
+    # The class's true accuracy is itself known only from a few held-out samples.
+    chance = stats.betabinom(forget.have(classes).sum(0), hits + 1, alike.sum(0) - hits + 1)
+    return torch.from_numpy(chance.ppf(1 - _FALSE_ALARMS / len(classes)))
 
 
 def _accuracy_of_like_samples(forget: Scores, held_out: Scores) -> tuple[float, int]:

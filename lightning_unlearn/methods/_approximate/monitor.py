@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.functional.batches import Batch, count_rows, pick_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.goals import (
-    FEW,
     Baseline,
     Goal,
     MatchUnseen,
@@ -21,10 +20,17 @@ from lightning_unlearn.methods._approximate.goals import (
     has_telling_accuracy,
     resolve_goal,
 )
+from lightning_unlearn.methods._approximate.guard import Guard
+from lightning_unlearn.methods._approximate.ignorance import with_rows_mixed_up, without_weights
 from lightning_unlearn.methods._approximate.scorer import Scorer, Scores
-
-_WATCHED_SAMPLES = 2000
-_SAMPLES_WITHOUT_LABELS = 256
+from lightning_unlearn.methods._approximate.watched import (
+    Watched,
+    choose_watched,
+    cut,
+    losses_of_like_batches,
+    removed_classes,
+    rows_where,
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Monitor:
 
     Attributes:
         forget: Every forget sample, in batches that are not yet on the device.
+        watched: The same for the sample that shows harm.
+        removed: The classes that no retained sample has.
         matches_losses: Whether the goal gives each sample a held-out loss to reach.
         first: The check of the starting weights.
     """
@@ -62,34 +70,38 @@ class Monitor:
         self.forget = list(context.forget.read())
         source = context.held_out or (context.retain if context.has_retain else None)
         self._name = "held_out" if context.held_out else "retain"
-        firsts = [self.forget[0], *(source.read(1) if source else ())]
-        self.scorer = Scorer(context, firsts)
+        self.scorer = scorer = Scorer(
+            context, [self.forget[0], *(source.read(1) if source else ())]
+        )
         forget = self._score_forget()
         self.has_classes = forget.classes is not None
-        self.matches_losses = isinstance(self.goal, MatchUnseen) and not has_telling_accuracy(
-            forget
-        )
-        limit = _WATCHED_SAMPLES if self.has_classes else _SAMPLES_WITHOUT_LABELS
-        self._watched = list(source.read(limit)) if source else []
-        self._guarded: slice | Tensor = slice(None)
-        watched = self.scorer.roughly(self._watched) if source else None
+        by_losses = not has_telling_accuracy(forget)
+        self.matches_losses = by_losses and isinstance(self.goal, MatchUnseen)
+        costly = self._is_text or (scorer.has_only_loss and not scorer.samples_interact)
+        sample = choose_watched(source, scorer, forget, costly=costly) if source else Watched([], 0)
+        self.watched = sample.batches
+        if scorer.samples_interact and source:
+            # Such a loss grows with the batch, so only batches of one size compare.
+            self.forget = cut(self.forget, max(map(count_rows, self.watched)))
+            forget = self._score_forget()
+        watched = scorer.roughly(self.watched) if source else None
         require_finite(*(scores.loss for scores in (forget, watched) if scores is not None))
-        if source is None and max_utility_drop is not None:
-            context.outcome.notes.append(
-                "There was no held-out or retain data, so harm to the model was not measured."
-            )
-        self._spare_erased_classes(forget, watched)
-        self._before = None if watched is None else watched[self._guarded]
+        self.removed = removed_classes(context, scorer, forget, meant=self._suppresses)
+        self._guard = self._guard_for(sample, watched)
         if isinstance(self.goal, SampleGoal):
-            unseen = partial(self._by_sample, watched)
-            start = Baseline(forget, unseen, self._score_by_base, lambda: self.blank_loss)
-            self._judge = self.goal.judge(start)
+            self._judge = self.goal.judge(self._baseline(forget, watched))
         self.first = self._check(forget, watched, step=0)
         self.cost = len(forget) + (len(watched) if watched else 0)
 
-    def check(self, step: int) -> Assessment:
-        watched = self.scorer.roughly(self._watched) if self._watched else None
-        return self._check(self._score_forget(), watched, step)
+    def check(self, step: int, *, anew: bool = False) -> Assessment:
+        """With ``anew``, the forget set must from now on match the unseen samples as they are."""
+        self._context.hold_reset_rows()
+        watched = self.scorer.roughly(self.watched) if self.watched else None
+        forget = self._score_forget()
+        is_finite = watched and torch.cat([forget.loss, watched.loss]).isfinite().all()
+        if anew and is_finite and isinstance(self.goal, MatchUnseen):
+            self._judge = self.goal.judge(self._baseline(forget, watched))
+        return self._check(forget, watched, step)
 
     @property
     def steers(self) -> bool:
@@ -100,41 +112,43 @@ class Monitor:
     def can_glance(self) -> bool:
         """Whether the forget set is so small that scoring it costs less than a step."""
         by_sample = isinstance(self.goal, SampleGoal)
-        return by_sample and len(self.forget) == 1 and not self.scorer.is_slow
+        return by_sample and len(self.forget) == 1 and not self.scorer.has_only_loss
 
     def glance(self) -> Standing:
         """Where the forget set stands, if the watched samples are as they were last seen."""
+        self._context.hold_reset_rows()
         return self._judge(self.scorer.score(self.forget), self._last_watched)
 
     def pending_batches(self, standing: Standing) -> list[Batch]:
         """The forget batches without the samples that have gone far enough."""
         pending = standing.pending
-        if pending is None or not pending.any():
-            return self.forget
-        masks = pending.split([count_rows(batch) for batch in self.forget])
-        pairs = zip(self.forget, masks, strict=True)
-        return [pick_rows(b, mask.nonzero().flatten().tolist()) for b, mask in pairs if mask.any()]
+        return (
+            self.forget
+            if pending is None or not pending.any()
+            else rows_where(self.forget, pending)
+        )
 
     def probe(self) -> Tensor:
         """The mean losses of one forget batch and one watched batch: a cheap look at a step."""
-        batches = (self.forget[0], *self._watched[:1])
+        batches = (self.forget[0], *self.watched[:1])
         return torch.stack([self.scorer.roughly([batch]).loss.mean() for batch in batches])
 
     @cached_property
     def blank_loss(self) -> float:
         """The loss of a model that knows nothing. It gives any task's loss a scale."""
-        batches, context = (self._watched or self.forget)[:2], self._context
-        zeros = {p: torch.zeros_like(p) for p in context.model.parameters()}
-        with context.wearing(zeros):
+        batches = (self.watched or self.forget)[:2]
+        with without_weights(self._context):
             blank = float(self.scorer.roughly(batches).loss.mean())
+        if self.has_classes or self._is_text:
+            return blank
         # Targets far from zero would make a model without weights look worse than any guess.
-        pairs = [b for b in batches if isinstance(b, list | tuple) and len(b) == 2]
-        pairs = [b for b in pairs if isinstance(b[1], Tensor) and len(b[1]) >= 8]
-        if pairs and not self.has_classes and not self.scorer.is_slow:
-            with context.original():
-                mismatched = self.scorer.roughly([(x, y.roll(1, 0)) for x, y in pairs])
-            blank = min(blank, float(mismatched.loss.mean()))
-        return blank
+        with self._context.original():
+            own = float(self.scorer.roughly(batches).loss.mean())
+        with with_rows_mixed_up(self._context):
+            mixed_up = float(self.scorer.roughly(batches).loss.mean())
+        if math.isclose(mixed_up, own, rel_tol=1e-4) or not math.isfinite(mixed_up):
+            return blank
+        return blank if blank < mixed_up else mixed_up
 
     @cached_property
     def knowledge(self) -> float:
@@ -143,10 +157,43 @@ class Monitor:
         known = self.blank_loss - loss
         return max(known if math.isfinite(known) else 0.0, abs(loss)) or 1.0
 
-    def _by_sample(self, watched: Scores | None) -> Scores:
-        if watched is None or self.scorer.is_slow:
-            return self.scorer.score(self._watched)
-        return watched
+    @property
+    def _is_text(self) -> bool:
+        return hasattr(self._context.task, "answer_tokens")
+
+    @property
+    def _suppresses(self) -> bool:
+        return isinstance(self.goal, Suppress)
+
+    def _guard_for(self, sample: Watched, watched: Scores | None) -> Guard | None:
+        notes = self._context.outcome.notes
+        if watched is None:
+            if self._allowed is not None:
+                notes.append(
+                    "There was no held-out or retain data, so harm to the model was not measured."
+                )
+            return None
+        if len(self.removed) and isinstance(self.goal, MatchUnseen):
+            notes.append(
+                f"No retained sample has class {some(self.removed.tolist())}, but "
+                "goal='match_unseen' may leave a class recognisable. To erase a whole class, use "
+                "goal='suppress'."
+            )
+        # Failing on a class that is being erased is no harm.
+        kept = ~watched.have(self.removed).any(1)
+        kept = kept if kept[: sample.drawn].any() else torch.ones_like(kept)
+        context, scorer = self._context, self.scorer
+        return Guard(context, scorer, sample, watched, kept, self._allowed, lambda: self.knowledge)
+
+    def _baseline(self, forget: Scores, watched: Scores | None) -> Baseline:
+        def unseen() -> Scores:
+            if watched is None or self.scorer.has_only_loss:
+                return self.scorer.score(self.watched)
+            return watched
+
+        alike = partial(losses_of_like_batches, self.scorer, self.forget, self.watched)
+        by_batch = alike if self.scorer.samples_interact else None
+        return Baseline(forget, unseen, self._score_by_base, lambda: self.blank_loss, by_batch)
 
     def _score_by_base(self) -> Scores:
         self._context.outcome.notes.append(
@@ -161,9 +208,10 @@ class Monitor:
         return (self.scorer.score if by_sample else self.scorer.roughly)(self.forget)
 
     def _check(self, forget: Scores, watched: Scores | None, step: int) -> Assessment:
-        self._last_watched = watched
-        guarded = None if watched is None else watched[self._guarded]
-        metrics = forget.metrics("forget") | (guarded.metrics(self._name) if guarded else {})
+        self._last_watched, guard = watched, self._guard
+        metrics = forget.metrics("forget")
+        if guard and watched:
+            metrics |= guard.averaged(watched).metrics(self._name)
         if not all(map(math.isfinite, metrics.values())):
             return Assessment(Standing(math.inf), metrics, "the loss was no longer finite")
         if isinstance(self.goal, SampleGoal):
@@ -171,49 +219,18 @@ class Monitor:
         else:
             reached = self.goal and self.goal(self._context.model, {"step": step, **metrics})
             standing = Standing(0.0 if reached else 1.0)
-        return Assessment(standing, metrics, self._harm(guarded) if step else None)
+        harm = self._harm(watched) if step else None
+        may_be_published = step and (standing.distance <= 0 or self.goal is None)
+        if guard and watched and may_be_published and not harm:
+            harm = self._with_mend(guard.harm_if_published(watched))
+        return Assessment(standing, metrics, harm)
 
     def _harm(self, now: Scores | None) -> str | None:
-        before, name = self._before, self._name.replace("_", "-")
-        if now is None or before is None or self._allowed is None:
-            return None
-        if now.correct is not None and before.correct is not None:
-            what, was, became = "accuracy", float(before.correct.mean()), float(now.correct.mean())
-            drop = was - became
-        else:
-            what, was, became = "loss", float(before.loss.mean()), float(now.loss.mean())
-            drop = (became - was) / self.knowledge
-        if drop <= self._allowed + 1e-9:
-            return None
-        mend = "Allow more, keep more retain data, or use another method"
-        if isinstance(self.goal, Suppress) and not self.has_classes:
-            mend += f". If the {name} set has samples of the suppressed kind, take those out"
-        return (
-            f"the {name} {what} went from {was:.3g} to {became:.3g}, beyond "
-            f"max_utility_drop={self._allowed}. {mend}"
-        )
+        return self._with_mend(self._guard.harm(now)) if self._guard and now else None
 
-    def _spare_erased_classes(self, forget: Scores, watched: Scores | None) -> None:
-        """Failing on a class that is being erased is no harm."""
-        if forget.classes is None or watched is None or watched.classes is None:
-            return
-        labels, counts = forget.classes.unique(return_counts=True)
-        suppressing = isinstance(self.goal, Suppress)
-        # Among a few samples, a class may be missing from the retain set by chance.
-        labels = labels if suppressing else labels[counts >= FEW / 2]
-        if self._context.has_retain:
-            for batch in self._context.retain.read(_WATCHED_SAMPLES):
-                if len(labels):
-                    labels = labels[~torch.isin(labels, self.scorer.score([batch]).classes)]  # type: ignore[arg-type]
-                if not len(labels):
-                    return
-        elif isinstance(self.goal, MatchUnseen):
-            return
-        kept = ~torch.isin(watched.classes, labels)
-        if isinstance(self.goal, MatchUnseen):
-            self._context.outcome.notes.append(
-                f"No retained sample has class {some(labels.tolist())}, but goal='match_unseen' "
-                "leaves a class recognisable. To erase a whole class, use goal='suppress'."
-            )
-        elif kept.any():
-            self._guarded = kept
+    def _with_mend(self, harm: str | None) -> str | None:
+        name = self._name.replace("_", "-")
+        mend = "Allow more, keep more retain data, or use another method"
+        if self._suppresses and not self.has_classes:
+            mend += f". If the {name} set has samples of the suppressed kind, take those out"
+        return harm and f"the {name} {harm}, beyond max_utility_drop={self._allowed}. {mend}"

@@ -101,16 +101,28 @@ class Descent:
         self._context, self._monitor, self._direction = context, monitor, direction
         self._weights = PreciseWeights(context.parameters)
         self._retain: Iterator[Batch] | None = context.retain.endless() if uses_retain else None
-        self._turn = 0
+        self._start, self._turn = monitor.first, 0
+        self._samples_before = context.outcome.samples
         self._size: float | None = None
         self._first_size = 0.0
 
-    def run(self, max_steps: int, fixed_size: float | None) -> Assessment:
-        """Returns the check of the weights that it ends on."""
+    def run(
+        self,
+        max_steps: int,
+        fixed_size: float | None,
+        start: Assessment | None = None,
+        taken: int = 0,
+    ) -> Assessment:
+        """Returns the check of the weights that it ends on.
+
+        Args:
+            start: The check of the present weights, if ``taken`` steps have already moved them.
+        """
         context, monitor, weights = self._context, self._monitor, self._weights
         details = context.outcome.details
-        good, good_weights = monitor.first, weights.copy()
-        self._size, ceiling, kept, rollbacks = fixed_size, math.inf, 0, 0
+        self._start = start or monitor.first
+        good, good_weights = self._start, weights.copy()
+        self._size, ceiling, kept, rollbacks = fixed_size, math.inf, taken, 0
         while self._turn < max_steps and not good.met:
             context.outcome.legs.append(leg := Leg())
             fault = self._walk(leg, good.standing, max_steps)
@@ -121,7 +133,7 @@ class Descent:
             passed = check.standing.distance <= 0 and (check.fault or check.standing.overshot)
             if passed and monitor.goal and not fixed_size:
                 leg.kept, check = self._shortened(good_weights, check, step)
-            context.log(check.metrics | {"step_size": self._size or 0.0}, self._turn)
+            context.log(check.metrics | {"step_size": self._size or 0.0}, taken + self._turn)
             if check.fault:
                 weights.set(good_weights)
                 leg.kept, rollbacks = 0.0, rollbacks + 1
@@ -165,9 +177,10 @@ class Descent:
 
     def _steps_between_checks(self) -> int:
         """So that checking costs less than stepping, and a tenth of it where it only logs."""
-        if not (self._turn and self._context.outcome.samples):
+        samples = self._context.outcome.samples - self._samples_before
+        if not (self._turn and samples):
             return 1
-        ratio = self._monitor.cost * self._turn / self._context.outcome.samples
+        ratio = self._monitor.cost * self._turn / samples
         return min(max(round(ratio / 2), 1), 5) if self._monitor.steers else math.ceil(4 * ratio)
 
     def _calibrated(self, direction: Vector) -> float:
@@ -197,7 +210,7 @@ class Descent:
         if monitor.goal is None:
             return size
         if isinstance(monitor.goal, SampleGoal):
-            whole, left = monitor.first.standing.distance, before.standing.distance
+            whole, left = self._start.standing.distance, before.standing.distance
             gained = left - after.standing.distance
         else:
             whole = left = monitor.knowledge

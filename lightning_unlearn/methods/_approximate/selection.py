@@ -22,6 +22,7 @@ class Share:
 
     Attributes:
         by_lineage: The ids vouch that the sets are apart.
+        retains_all: ``retain`` is everything else that the model ever learned from here.
         newly_trained: Known samples in ``retain`` that it had not been trained on.
         steering: Known samples in ``held_out``, which decide when it stops.
     """
@@ -31,6 +32,7 @@ class Share:
     retain: Any
     held_out: Any
     by_lineage: bool = False
+    retains_all: bool = False
     newly_trained: Numbers | None = None
     steering: Numbers | None = None
 
@@ -133,6 +135,8 @@ class Selection:
             retain.loader,
             held_out.loader,
             by_lineage=job.retain is None and (given is None or given.complete),
+            retains_all=job.retain is None
+            and not (self._in_doubt or job.record.recipe.get("inherited")),
             newly_trained=without(retain.samples, trained),
             steering=held_out.samples,
         )

@@ -25,6 +25,7 @@ from lightning_unlearn.methods._approximate.pretrained import (
 from lightning_unlearn.methods._approximate.progress import reporting, summarise
 from lightning_unlearn.methods._approximate.requested_rows import RequestedRows
 from lightning_unlearn.methods._approximate.selection import Share
+from lightning_unlearn.methods._approximate.suitability import require_suitable
 from lightning_unlearn.methods._update import MethodUpdate
 from lightning_unlearn.methods.approximate import GuidedMethod
 from lightning_unlearn.requests import LifeCycle
@@ -80,7 +81,7 @@ class ApproximateUpdate(MethodUpdate):
                 require_clean_base(job)
             for share, context in self._contexts:
                 with self._in_place(share), context.attempt(0, changes=()):
-                    self.method.check(context)
+                    require_suitable(self.method, context)
                     service.samples_retrained += self.method.most_samples(context)
             service.shards = [share.shard for share in self.shares if share.shard is not None]
             rows = sum(context.forget.size() for _, context in self._contexts)
@@ -146,6 +147,7 @@ class ApproximateUpdate(MethodUpdate):
             place=self._placement.place,
             precision=self._placement.precision,
             batch_size=self.method.batch_size,
+            retains_all=share.retains_all,
         )
         with isolated(share.forget, share.retain, share.held_out):
             context.keep_apart(checked=share.by_lineage, erased=self._requested.were_erased)
