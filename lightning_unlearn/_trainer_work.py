@@ -143,6 +143,8 @@ def _adopt(update: MethodUpdate) -> nn.Module | None:
     current = ranks_of(job.store).each(partial(update.adopt, model))
     job.tracker.module, job.tracker.sources = job.module, job.sources
     _watch_checkpoints(job.trainer, job.store, model)
+    if update.needed and (saved := learner_of(model).after_request(job, model)):
+        update.service.best_checkpoint = saved
     return current
 
 

@@ -118,6 +118,8 @@ class UnlearnLoop:
         if spawned and model is not None and not dry_run:
             tracker.module, tracker.sources = model, sources
             result.model = adopt_from_store(trainer, tracker, model)
+            if result.best_checkpoint and (saver := trainer.checkpoint_callback):
+                vars(saver)["best_model_path"] = str(result.best_checkpoint)
         if result.model is not None and not dry_run:
             evaluate_until_next_fit(result.model)
         return result

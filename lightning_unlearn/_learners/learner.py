@@ -6,6 +6,7 @@ Nothing outside a learner asks which one it is. Defining a subclass registers it
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -37,6 +38,7 @@ class LoadOptions:
     aggregate: Any = None
     model_factory: Builder | None = None
     without_tainted: bool = False
+    single: bool = False
 
     @classmethod
     def of(cls, tracker: Tracker) -> "LoadOptions":
@@ -69,7 +71,7 @@ class Learner:
         default_method: The exact method that serves a request which names none.
         plans_batches: It orders and seeds the batches itself, so that the sampler, the workers and
             validation's use of random numbers do not shape the weights.
-        checkpoints_hold_model: Whether a Lightning checkpoint can stand in for the model.
+        checkpoints_hold_model: Whether a checkpoint from its training can stand in for the model.
         redoes_earlier_fits: A request also trains again, from their recorded settings, the earlier
             fits of the same name that the model was started from.
         takes_split_weights: It trains under strategies such as FSDP.
@@ -131,6 +133,10 @@ class Learner:
         """Store the members that a method changed, and return the model's weights hash."""
         return save_weights(job.store, draft, states[None], start)
 
+    def after_request(self, job: Job, model: Model) -> Path | str | None:
+        """On every rank, once the module has the new weights. Returns any checkpoint it saves."""
+        return None
+
     # What a deletion redoes
 
     def redo(self, job: Job, *, afresh: bool, everything: bool) -> Redo:
@@ -148,6 +154,10 @@ class Learner:
 
     def changed_surroundings(self, job: Job, version: Model) -> str | None:
         """What else could have moved a replay's bits, where no Lightning Trainer trains."""
+        return None
+
+    def replay_derived(self, job: Job) -> str | None:
+        """For a replay: make again what follows from the weights, and name it if it differs."""
         return None
 
     def solve(self, job: Job, start: Start, result_of: Callable[[RunRecord], Any]) -> str:

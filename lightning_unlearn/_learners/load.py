@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_unlearn._learners.bound_module import as_template
+from lightning_unlearn._learners.bound_module import as_template, unbind
 from lightning_unlearn._learners.learner import Builder, LoadOptions, learner_of
 from lightning_unlearn._lightning.settings import was_split
 from lightning_unlearn._runtime.patches import do_nothing
@@ -25,6 +25,7 @@ def load(
     aggregate: Any = None,
     model_factory: Builder | None = None,
     without_tainted: bool = False,
+    single: bool = False,
 ) -> nn.Module:
     """Load a model's current weights from a store.
 
@@ -38,6 +39,7 @@ def load(
             is not stored, so pass it again.
         model_factory: Builds each member of an ensemble, for a module that cannot be copied.
         without_tainted: Leave out the shards that hold erased samples, while they retrain.
+        single: Load the one model that ``SISACallback(single=...)`` made from the members.
 
     Returns:
         The model, in evaluation mode. After SISA that is a ``ShardEnsemble``, which ``model`` then
@@ -56,7 +58,7 @@ def load(
         while True:
             record = opened.lineage.require(name)
             files, held = record.files, len(opened.lineage.held(record, opened.erasures.all()))
-            options = LoadOptions(aggregate, model_factory, bool(held and without_tainted))
+            options = LoadOptions(aggregate, model_factory, bool(held and without_tainted), single)
             try:
                 loaded = learner_of(record).load(opened, record, model, options)
                 break
@@ -65,6 +67,9 @@ def load(
                 opened.journal.refresh()
                 if record.files == files:
                     raise
+    if loaded is model:
+        # It may have answered with an ensemble before.
+        unbind(model)
     if held and not without_tainted:
         warn(
             f"{record.label!r} still holds {counted(held, 'erased sample')}. Unlearn or retire it."

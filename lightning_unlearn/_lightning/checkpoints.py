@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ class Training:
 class CheckpointWatch:
     """Stays on the strategy after a fit, since ``trainer.save_checkpoint`` calls no hook."""
 
-    def __init__(self, store: Store, trainer: Trainer, sharded: bool) -> None:
-        self.store, self._sharded = store, sharded
+    def __init__(self, store: Store, trainer: Trainer) -> None:
+        self.store = store
         self._strategy: Any = trainer.strategy
         self._is_split = splits_weights(trainer)
         self._loggers = list(trainer.loggers)
@@ -57,13 +58,15 @@ class CheckpointWatch:
         """The loaded one, until the fit has recorded it."""
         self.saved: dict[str, str | None] = {}
         """The paths that were saved, with the weights' hash if that was during training."""
+        self.check_loaded: Callable[[str, dict[str, Any]], None] = do_nothing
+        """Gets the path and the contents of a clean checkpoint, which it may still refuse."""
         self._files = SavedFiles(store, trainer.strategy)
 
     @classmethod
     def on(cls, trainer: Trainer, store: Store, *, sharded: bool = False) -> "CheckpointWatch":
-        """``sharded`` where the model is an ensemble, which no checkpoint can stand in for."""
-        watch = cls(store, trainer, sharded)
-        internals.choose_checkpoint_with(trainer, _no_checkpoint if sharded else None)
+        """``sharded`` where the model is an ensemble, which is read from the store."""
+        watch = cls(store, trainer)
+        internals.choose_checkpoint_with(trainer, partial(_if_named, trainer) if sharded else None)
         internals.route_checkpoints(trainer, watch.save, watch.load, watch.remove)
         for uploads in upload_watches(trainer.loggers):
             vars(uploads).update(store=store, wait_for=watch._files.wait_for)
@@ -99,8 +102,6 @@ class CheckpointWatch:
 
     def _load(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         store, strategy = self.store, self._strategy
-        if self._sharded:
-            _no_checkpoint(None, path)
         store.journal.refresh()
         shown = without_credentials(str(path))
         try:
@@ -123,6 +124,7 @@ class CheckpointWatch:
         loaded = {"state_dict": state_of(strategy.lightning_module)} if self._is_split else {}
         models = models_in(store, checkpoint | loaded)
         refuse_tainted(store, models, f"The checkpoint {shown}")
+        self.check_loaded(shown, checkpoint)
         self.loaded, self.checkpoint = True, checkpoint if self.is_fitting else None
         self.loaded_path = str(path)
         self.loaded_model = stamped_model(store, checkpoint) or max(models, default=None)
@@ -179,15 +181,9 @@ def _is_in_parts(state: dict[str, Any]) -> bool:
     return bool(split_names(state)) or any(map(is_sharded_tensor, state.values()))
 
 
-def _no_checkpoint(stage: Any, path: Any, **details: Any) -> Any:
-    """Also stops ``trainer.test()`` from picking the best checkpoint of the last shard."""
+def _if_named(trainer: Trainer, stage: Any, path: Any, **details: Any) -> Any:
+    """Without ``ckpt_path``, the store has what is current, and no file is looked for."""
     if stage == "fit":
         # A fit resumes from the store, with or without a file.
         return None if path in ("last", "best", "hpc") else path
-    if path is not None:
-        raise UnlearnError(
-            f"ckpt_path={without_credentials(str(path))!r} cannot be used with SISA: a checkpoint "
-            "holds one shard at most, perhaps with erased samples, and the ensemble lives in the "
-            "store. Leave ckpt_path out, or call load(store, model)."
-        )
-    return None
+    return path and internals.usual_checkpoint(trainer, stage, path, **details)

@@ -160,7 +160,8 @@ class OutsideState:
             visit((value.__func__, value.__self__))
         elif isinstance(value, partial):
             visit((value.func, value.args, value.keywords))
-        elif isinstance(value, nn.Module):
+        # What stands in for a part of an ensemble passes ``isinstance``, and has no weights.
+        elif issubclass(type(value), nn.Module):
             visit((type(value), *own_tensors(value)))
         elif generators := [found for found in owned_generators(value) if found is value]:
             self._leaves[name].append(states_of(generators))

@@ -5,8 +5,9 @@
 
 import copy
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils.data import DataLoader
 
@@ -21,6 +23,8 @@ from lightning_unlearn._runtime.patches import patched
 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that torch keeps on every module."""
+LENT = "_lent_attributes"
+"""Where a module that answers as an ensemble lists the attributes that we have put on it."""
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 """The methods by which torch's layers draw their starting weights."""
 BACK_REFERENCES = ("_iterator", "_trainer")
@@ -95,6 +99,49 @@ def share_layers(module: nn.Module, source: nn.Module) -> None:
     """Give ``module`` the very children, parameters and buffers of ``source``."""
     tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
     vars(module).update({name: vars(source)[name] for name in tables})
+
+
+def layer_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dictionaries in which a module keeps its children, its parameters and its buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def call_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The dictionaries of the hooks that run before and after a module's ``forward``."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def with_children(module: nn.Module, children: dict[str, Any]) -> Any:
+    """A shallow copy with other children, which need only be callable."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module) | children, _modules=module._modules | children)
+    return twin
+
+
+def set_layers_aside(module: nn.Module) -> dict[str, Any]:
+    """Leave a module without layers or hooks, and return the attributes that held them."""
+    empty = {name: value for name, value in vars(nn.Module()).items() if name != "training"}
+    before = {name: vars(module).get(name, value) for name, value in empty.items()}
+    vars(module).update(empty)
+    return before
+
+
+def state_notes(state: Any) -> dict[str, Any]:
+    """What a ``state_dict`` says about its outermost module, besides the tensors."""
+    notes: dict[str, Any] = getattr(state, "_metadata", {}).get("", {})
+    return notes
+
+
+def with_state_notes(state: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
+    noted: Any = OrderedDict(state)
+    noted._metadata = {**getattr(state, "_metadata", {}), "": state_notes(state) | notes}
+    return noted
+
+
+def mode_lifted(mode: TorchFunctionMode) -> AbstractContextManager[Any]:
+    """Spare torch's functions the detour through ``mode``, if it is the innermost."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
 def remove_hooks(module: nn.Module, hooks: Collection[Callable[..., Any]]) -> None:

@@ -47,6 +47,10 @@ def replay_runs(job: Job, drawn: set[int]) -> None:
                 else:
                     replayed = None
                 before = run
+    with threads_of(job.record):
+        derived = learner_of(job.record).replay_derived(job)
+    if derived:
+        raise mismatch(job, job.record, f"{derived} is not what the replay made from its members.")
 
 
 def _released(job: Job, runs: list[RunRecord]) -> dict[int, int]:

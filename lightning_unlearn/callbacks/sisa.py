@@ -11,6 +11,7 @@ from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn.callbacks.base import LearnerCallback
 from lightning_unlearn.sisa.ensemble import Aggregate
 from lightning_unlearn.sisa.plan import Reusing, Sharding
+from lightning_unlearn.sisa.single import Single, Way
 from lightning_unlearn.store import Store
 
 
@@ -36,6 +37,11 @@ class SISACallback(LearnerCallback):
             rank whole shards. The weights then depend on the number of ranks.
         schedule_steps: What ``trainer.estimated_stepping_batches`` reports inside a shard. The
             default gives way to the fit's own length, rounded, for a schedule that counts steps.
+        single: Also make one model from the members, for ``load(store, model, single=True)``.
+            ``"average"`` averages their weights; ``"distil"`` then trains that average to give the
+            ensemble's outputs. Every request makes it again.
+        distil_epochs: How often distilling passes over the rows.
+        distil_lr: The first learning rate of distilling, which uses Adam and a cosine schedule.
 
     Raises:
         UnlearnError: If a number or an option is not valid.
@@ -59,9 +65,13 @@ class SISACallback(LearnerCallback):
         reuse: Reusing = "interrupted",
         data_parallel: bool = False,
         schedule_steps: int = 1000,
+        single: Way | None = None,
+        distil_epochs: int = 1,
+        distil_lr: float = 1e-3,
     ) -> None:
         sharding = Sharding(
             shards, slices, seed, schedule_steps, aggregate, erasure_risk, reuse, data_parallel
         )
+        sharding.single = Single.asked(single, distil_epochs, distil_lr)
         id_columns = IndexedIdColumns(ids, subjects, val_ids, val_subjects)
         super().__init__(Tracker(store, name, id_columns, sharding, model_factory))

@@ -3,5 +3,8 @@
 from lightning_unlearn._learners.load import load
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.ridge import RidgeProbe
+from lightning_unlearn.sisa.saved_ensembles import recognise_saved_ensembles
 
 __all__ = ["RidgeProbe", "ShardEnsemble", "load"]
+
+recognise_saved_ensembles()

@@ -1,21 +1,33 @@
 """The shards' models as one module."""
 
-import math
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_unlearn._runtime.internals import tree_map
-from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.sisa.generation import generate_together
-
-Aggregate = Literal["mean", "probs", "vote"] | Callable[[Tensor], Tensor]
+from lightning_unlearn._learners.binding.outputs import (
+    combine_outputs,
+    is_being_exported,
+    map_together,
+)
+from lightning_unlearn._learners.bound_module import MODULE, bind, bound_ensemble
+from lightning_unlearn._lightning.module_copies import copy_of, require_copyable
+from lightning_unlearn._runtime.internals import submodule
+from lightning_unlearn.sisa.aggregates import Aggregate as Aggregate
+from lightning_unlearn.sisa.aggregates import aggregated
+from lightning_unlearn.sisa.aggregates import check_aggregate as check_aggregate
+from lightning_unlearn.sisa.generation import generate_together, holds_generator
+from lightning_unlearn.sisa.inference.runner import EachOutput, Runner
+from lightning_unlearn.sisa.inference.scripted import scriptable
+from lightning_unlearn.sisa.inference.stacked import Stacked, share_of
 
 
 class ShardEnsemble(nn.Module):
-    """Runs every member and combines their outputs, tensor by tensor.
+    """Runs every member and combines their outputs, which keep their type and structure.
+
+    It also has the methods and attributes of the members' class, combined in the same way.
 
     Args:
         members: One model for each shard that has samples.
@@ -36,15 +48,32 @@ class ShardEnsemble(nn.Module):
         self.members = nn.ModuleList(members)
         self.aggregate = aggregate
         self.shards = list(range(len(self.members)) if shards is None else shards)
+        self._runner = Runner()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return tree_map(self._combine, *(member(*args, **kwargs) for member in self.members))
+        if is_being_exported():
+            return combine_outputs([m(*args, **kwargs) for m in self.members], self.combine)
+        outputs = self._runner(self._modules["members"], args, kwargs)
+        if type(outputs) is Stacked:
+            return aggregated(outputs.members, self.aggregate)
+        return combine_outputs(self._apart(outputs), self.combine)
+
+    def each_output(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """What each member returns, before the outputs are combined."""
+        return self._apart(self._runner(self.members, args, kwargs))
+
+    def combine(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor from that of each member, by ``aggregate``."""
+        return aggregated(torch.stack(list(tensors)), self.aggregate, is_being_exported())
 
     def generate(self, *args: Any, **options: Any) -> Any:
         """transformers' ``generate``, with each token chosen from the members' combined logits."""
 
+        if hasattr(first := self.members[0], "generate") and not holds_generator(first):
+            return self._bound_module().generate(*args, **options)
+
         def combine(*logits: Tensor) -> Tensor:
-            combined: Tensor = self._combine(*logits)
+            combined = self.combine(logits)
             return combined.log() if self.aggregate == "vote" else combined
 
         return generate_together(list(self.members), combine, *args, **options)
@@ -52,52 +81,33 @@ class ShardEnsemble(nn.Module):
     def extra_repr(self) -> str:
         return f"aggregate={self.aggregate!r}"
 
-    def _combine(self, *outputs: Any) -> Any:
-        if not isinstance(outputs[0], Tensor):
-            if any(output != outputs[0] for output in outputs):
-                raise UnlearnError(
-                    f"The members returned different {type(outputs[0]).__name__} values, which "
-                    "cannot be combined. Have forward return tensors, or tuples or dicts of them."
-                )
-            return outputs[0]
-        stacked = torch.stack(outputs)
-        if callable(self.aggregate):
-            return self.aggregate(stacked)
-        if not stacked.is_floating_point():
-            return stacked.mode(0).values
-        return _AGGREGATES[self.aggregate](stacked)
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            members: Any = submodule(self, "members")
+            if name.startswith("_") or not members or not hasattr(members[0], name):
+                raise
+        return getattr(self._bound_module(), name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_runner", MODULE)}
 
-def check_aggregate(aggregate: Any) -> None:
-    if not callable(aggregate) and aggregate not in list(_AGGREGATES):
-        raise UnlearnError(
-            f"aggregate={aggregate!r} is unknown. Use {some(_AGGREGATES)} or a function."
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._runner = Runner()
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        return scriptable(self.members, self.aggregate)
 
-def _class_dimension(stacked: Tensor) -> int:
-    # Classes come last, except in images: members, batch, classes, height, width.
-    dimension = 2 if stacked.ndim >= 5 else -1
-    if stacked.ndim < 2 or stacked.shape[dimension] < 2:
-        raise UnlearnError(
-            f"Outputs of shape {tuple(stacked.shape[1:])} have no class dimension for 'probs' or "
-            "'vote'. Use aggregate='mean' or a function."
-        )
-    return dimension
+    def _bound_module(self) -> Any:
+        """One of the members' class that answers with this ensemble."""
+        if bound_ensemble(vars(self).get(MODULE)) is not self:
+            require_copyable(first := self.members[0])
+            bind(copy_of(first, sharing=dict(first.named_parameters())), self)
+        return vars(self)[MODULE]
 
-
-def _probs(stacked: Tensor) -> Tensor:
-    return stacked.log_softmax(_class_dimension(stacked)).logsumexp(0) - math.log(len(stacked))
-
-
-def _vote(stacked: Tensor) -> Tensor:
-    dimension = _class_dimension(stacked)
-    winners = stacked.argmax(dimension, keepdim=True)
-    return torch.zeros_like(stacked).scatter_(dimension, winners, 1).mean(0)
-
-
-_AGGREGATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda stacked: stacked.mean(0),
-    "probs": _probs,
-    "vote": _vote,
-}
+    def _apart(self, outputs: Any) -> list[Any]:
+        if type(outputs) is EachOutput:
+            return outputs
+        return [map_together(partial(share_of, n), outputs) for n in range(len(self.members))]

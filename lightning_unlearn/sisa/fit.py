@@ -27,17 +27,20 @@ from lightning_unlearn._weights.stored import Start, check_architecture, put_wei
 from lightning_unlearn.errors import warn
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.requests.plain import plain
+from lightning_unlearn.sisa.best_checkpoint import ensemble_scores, save_as_best
 from lightning_unlearn.sisa.checks import check_loaders, check_module, check_trainer
 from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.fit_marks import marking
 from lightning_unlearn.sisa.layout import Layout, placement
 from lightning_unlearn.sisa.length import LENGTH, Length
+from lightning_unlearn.sisa.output_check import check_outputs
 from lightning_unlearn.sisa.plan import KIND
 from lightning_unlearn.sisa.restarts import Restart, kept_files
 from lightning_unlearn.sisa.resume import Resumption
 from lightning_unlearn.sisa.reuse import CODE, Reuse, describe_code, earlier_fit
 from lightning_unlearn.sisa.sampling import SAMPLER
 from lightning_unlearn.sisa.shards import Shards
+from lightning_unlearn.sisa.single import describe_single
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.roles import MERGED, RANDOM, START
 
@@ -103,6 +106,8 @@ class ShardedFit(Callback):
             fit_data = self._interceptor.read_fit_data(trainer)
             check_loaders(fit_data, findings)
             self._places = placement(fit_data, sharding)
+        if not (findings.refusals or self._contents.one_pass):
+            check_outputs(module, self._tracker.model_factory, sharding, fit_data, findings)
         findings.settle()
         name, reuse = self._tracker.name, "unchanged" if self._resumption else sharding.reuse
         self._earlier = earlier = earlier_fit(self._store, name, reuse)
@@ -148,8 +153,12 @@ class ShardedFit(Callback):
         with marking(shards, model, earlier if keeps else None):
             shards.train(model, restarts, "Shards")
         whole, weights = contents.record(store, model)
+        if sharding.single:
+            sharding.single.add_to(model, shards, whole)
         self._ranks.lead(partial(publish_fit, store, model, weights))
+        scores = {} if contents.one_pass else ensemble_scores(shards, whole)
         contents.answer_with(whole)
+        save_as_best(self._trainer, self._module, "", scores)
 
     def _plan(self, shards: Shards, recipe: dict[str, Any]) -> tuple[list[Restart], Model | None]:
         """What to train, and the fit that it builds on."""
@@ -216,4 +225,5 @@ def describe_sharding(shards: Shards) -> dict[str, Any]:
         "aggregate": None if callable(sharding.aggregate) else sharding.aggregate,
         MERGED: shards.contents.one_pass,
         SAMPLER: shards.sampling.name,
+        **describe_single(sharding.single),
     }

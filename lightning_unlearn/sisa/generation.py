@@ -117,6 +117,10 @@ def _call_each(functions: list[Callable[..., Any]], *args: Any, **kwargs: Any) -
         function(*args, **kwargs)
 
 
+def holds_generator(member: nn.Module) -> bool:
+    return any(hasattr(type(part), "can_generate") for part in member.modules())
+
+
 def _generator_in(member: nn.Module) -> Any:
     """The transformers model in a member, beneath any PEFT wrapper: LoRA lives in its layers."""
     for part in member.modules():

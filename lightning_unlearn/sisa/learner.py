@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from lightning.pytorch import Callback, LightningModule
@@ -19,10 +20,18 @@ from lightning_unlearn._learners.learner import (
 )
 from lightning_unlearn._learners.redo import Redo
 from lightning_unlearn._learners.tracker import Tracker
-from lightning_unlearn._weights.hashes import State
+from lightning_unlearn._weights.hashes import State, weights_hash
 from lightning_unlearn._weights.state_files import from_bytes
-from lightning_unlearn._weights.stored import Start, check_architecture, shards_of, weights_file
+from lightning_unlearn._weights.stored import (
+    Start,
+    check_architecture,
+    put_weights,
+    read_weights,
+    shards_of,
+    weights_file,
+)
 from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.sisa.best_checkpoint import save_as_best
 from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 from lightning_unlearn.sisa.ensemble_use import EnsembleUse
@@ -37,8 +46,10 @@ from lightning_unlearn.sisa.recorded import (
 from lightning_unlearn.sisa.redo import ShardRedo
 from lightning_unlearn.sisa.restarts import stages_by_shard
 from lightning_unlearn.sisa.shards import Shards
+from lightning_unlearn.sisa.single import SINGLE, Single, require_single
 from lightning_unlearn.store import Erased, Model, RunRecord, Store
 from lightning_unlearn.store.roles import member_role
+from lightning_unlearn.store.urls import is_url
 
 
 class ShardLearner(Learner):
@@ -64,6 +75,8 @@ class ShardLearner(Learner):
             raise UnlearnError(
                 "model is a ShardEnsemble. Pass a newly built module of the trained class."
             )
+        if options.single and shards_of(model):
+            return _load_single(store, model, module, options)
         left_out = _tainted_shards(store, model) if options.without_tainted else ()
         if not (shards_of(model) or left_out) or model.weights is None:
             return super().load(store, model, module, LoadOptions())
@@ -87,7 +100,14 @@ class ShardLearner(Learner):
                 assert shard is not None
                 job.store.recording.add_file(draft, weights_file(state, start), member_role(shard))
         contents = self.contents(job.module, start, "mean", job.tracker.model_factory)
-        return contents.record(job.store, draft)[1]
+        whole, weights = contents.record(job.store, draft)
+        if single := Single.recorded(draft):
+            single.after_treatment(job.store, draft, whole, start)
+        return weights
+
+    def after_request(self, job: Job, model: Model) -> Path | str | None:
+        path = save_as_best(job.trainer, job.module, f"request-{model.request}", {})
+        return path if is_url(path) else Path(path) if path else None
 
     def redo(self, job: Job, *, afresh: bool, everything: bool) -> Redo:
         return ShardRedo(job, self.contents, afresh=afresh, everything=everything)
@@ -102,6 +122,17 @@ class ShardLearner(Learner):
             yield (
                 chain_of(shards, runs) for runs in by_shard if any(run.id in wanted for run in runs)
             )
+
+    def replay_derived(self, job: Job) -> str | None:
+        store, model = job.store, job.record
+        if (single := Single.recorded(model)) is None:
+            return None
+        shards = shards_for(job, self.contents, job.erased, Start.of(store, model), None)
+        with shards.training(0, "Single model"):
+            whole = shards.contents.assemble(shards.contents.stored(store, model))
+            made = weights_hash(single.state(shards, whole, model))
+        is_same = made == weights_hash(read_weights(store, model, shards.start, SINGLE))
+        return None if is_same else f"The single model of {model.label!r}"
 
     def train_reference(
         self, job: Job, left_out: Erased, seed: int, start: Start, build: Builder | None
@@ -120,6 +151,16 @@ class ShardLearner(Learner):
                 if file is not None:
                     parts[plan.shard] = from_bytes(file)
         return shards.contents.apart().assemble(parts.items())
+
+
+def _load_single(store: Store, model: Model, module: nn.Module, options: LoadOptions) -> nn.Module:
+    if options.without_tainted:
+        raise nothing_left(model)
+    require_single(model)
+    state = read_weights(store, model, Start.of(store, model), SINGLE)
+    check_architecture(module, state, model.label)
+    put_weights(module, state)
+    return module
 
 
 def chain_of(shards: Shards, runs: list[RunRecord]) -> Chain:

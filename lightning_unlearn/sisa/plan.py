@@ -41,6 +41,8 @@ class Sharding:
     data_parallel: bool = False
     processes: int = 1
     """How many train one shard together."""
+    single: Any = None
+    """The ``Single`` model that is made from the members, if there is one."""
 
     def __post_init__(self) -> None:
         for name, least in (("shards", 1), ("slices", 1), ("seed", 0), ("schedule_steps", 1)):

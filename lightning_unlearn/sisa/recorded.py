@@ -14,6 +14,7 @@ from lightning_unlearn.sisa.own_sampler import sampling_of
 from lightning_unlearn.sisa.plan import Sharding, ShardPlan
 from lightning_unlearn.sisa.sampling import SAMPLER
 from lightning_unlearn.sisa.shards import Shards
+from lightning_unlearn.sisa.single import Single
 from lightning_unlearn.store import Erased, RunRecord
 from lightning_unlearn.store.numbers import contains, without
 
@@ -22,7 +23,9 @@ def recorded_sharding(job: Job) -> Sharding:
     recipe, given = job.record.recipe, job.tracker.sharding
     shaping: dict[str, Any] = {name: int(value) for name, value in recipe["sisa"].items()}
     return Sharding(
-        **shaping, aggregate=given.aggregate if given else recipe["aggregate"] or "mean"
+        **shaping,
+        aggregate=given.aggregate if given else recipe["aggregate"] or "mean",
+        single=(given and given.single) or Single.recorded(job.record),
     )
 
 

@@ -35,11 +35,12 @@ from lightning_unlearn.sisa.recorded import (
 )
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
 from lightning_unlearn.sisa.shards import Shards
+from lightning_unlearn.sisa.single import SINGLE, trained_on
 from lightning_unlearn.sisa.step_check import StepReplay, Witness, choose_witnesses
 from lightning_unlearn.sisa.turns import expected_seconds
 from lightning_unlearn.store import Erased, Model, RunRecord
 from lightning_unlearn.store.erasures import FOREVER
-from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, union, within
+from lightning_unlearn.store.numbers import NO_NUMBERS, Numbers, as_set, contains, union, within
 from lightning_unlearn.store.roles import CONTENTS, RANDOM, ROWS, START
 from lightning_unlearn.store.row_digests import RowDigests
 
@@ -113,11 +114,20 @@ class ShardRedo(ComparedRedo):
             ]
         restarts = self._restarts
         seconds = expected_seconds(shards.turns(restarts), job.trained_runs)
+        distilling = self._distilling()
         return Cost(
-            sum(restart.visits for restart in restarts),
+            sum(restart.visits for restart in restarts) + distilling,
             [restart.plan.shard for restart in restarts],
-            None if seconds is None else seconds + closing,
+            None if seconds is None or distilling else seconds + closing,
         )
+
+    def _distilling(self) -> int:
+        """The sample visits of making the single model again."""
+        if (single := self._sharding.single) is None:
+            return 0
+        samples = self._shards.samples
+        trained = as_set(samples) if self.afresh else trained_on(self.job.store, self.job.record)
+        return int(single.visits(samples[contains(trained, samples)]))
 
     def train(self, request: int) -> Retrained:
         job = self.job
@@ -134,7 +144,12 @@ class ShardRedo(ComparedRedo):
             shards.train(draft, self._restarts, "Retraining")
         outside.after_training()
         whole, weights = shards.contents.record(job.store, draft, job.ensemble)
-        return Retrained(draft, weights, partial(shards.contents.answer_with, whole))
+        retrained = Retrained(draft, weights, partial(shards.contents.answer_with, whole))
+        if single := self._sharding.single:
+            self.details[SINGLE] = made = single.add_to(draft, shards, whole)
+            runs = (run for run in job.store.lineage.runs(draft) if run.model == draft.id)
+            retrained.visits = made["visits"] + sum(run.samples_trained for run in runs)
+        return retrained
 
     def _new_shards(self) -> Shards:
         job = self.job

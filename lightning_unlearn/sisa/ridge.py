@@ -32,6 +32,8 @@ class ShardSums(ShardContents):
 
     @staticmethod
     def check(sharding: Sharding, findings: Findings) -> None:
+        if sharding.single:
+            findings.refuse("A RidgeProbe in shards is a single model already. Leave single= out.")
         if sharding.slices > 1 or sharding.processes > 1:
             findings.refuse(
                 "A RidgeProbe sums each shard in one pass and one process, so it cannot honour "

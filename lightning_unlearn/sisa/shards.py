@@ -28,8 +28,9 @@ from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.length import Length
 from lightning_unlearn.sisa.own_sampler import sampling_of
-from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
+from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan, hashes_of
 from lightning_unlearn.sisa.restarts import Restart, roles_of, spent_checkpoint
+from lightning_unlearn.sisa.sampling import Hashes
 from lightning_unlearn.sisa.stage import FirstStepsTaken, StageData, StageDriver
 from lightning_unlearn.sisa.stage_modules import StageModules
 from lightning_unlearn.sisa.turns import Task, Turn, turns_of
@@ -63,6 +64,7 @@ class Shards:
         self.contents, self.modules = contents, StageModules(contents, modes)
         self._handed_on: dict[int, bytes] = {}
         """The file of the stage just trained, by its run, until the next stage takes it."""
+        self.sources = sources
         self._bar: Any = None
         if sharding.processes not in (1, self._ranks.size):
             raise UnlearnError(
@@ -111,6 +113,10 @@ class Shards:
     def length(self, length: Length) -> None:
         self._data.length, self.sampling.share = length, length.drawn_share
 
+    def aside(self) -> Children:
+        """For Trainers that work on this rank alone, and neither log nor save."""
+        return Children(self.children.parent, None, self._ranks, together=False)
+
     def plan(self, shard: int, rows: Numbers, slices: Numbers) -> ShardPlan:
         """``rows`` are places in ``indices``, and ``slices`` holds the slice of each."""
         batching = Batching(
@@ -123,6 +129,10 @@ class Shards:
         )
         texts = self._ids_at(rows)
         return ShardPlan(self.sharding, batching, shard, self.indices[rows], slices, texts)
+
+    def hashes(self, purpose: str, rows: Numbers) -> Hashes:
+        """Of the seed and the ids of ``rows``, which are places in ``indices``."""
+        return hashes_of(self.sharding.seed, purpose, self._ids_at(rows))
 
     def _ids_at(self, rows: Numbers) -> list[str]:
         if self.fit_data.is_arranged:

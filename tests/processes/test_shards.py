@@ -47,8 +47,11 @@ def test_ranks_take_whole_shards_and_the_first_records_them_all():
 
     gone = ids_in(Store("store"), 1, 0)[:1] + ids_in(Store("store"), 2, 0)[:1]
     tainted = {path.resolve() for path in version.glob("checkpoints/shard-[12]/*.ckpt")}
+    tainted.add(Path(trainer.checkpoint_callback.best_model_path).resolve())
     result = trainer.unlearn(gone)
-    assert (result.shards, set(result.leftovers), len(tainted)) == ([1, 2], tainted, 4)
+    assert (result.shards, set(result.leftovers), len(tainted)) == ([1, 2], tainted, 5)
+    best = Synchronising.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert weights_hash(best) == result.weights_after
     data = [loader(Rows(without=gone)), val]
     fresh = fresh_hash(None, EarlyStopping("val_loss"), make=Synchronising, data=data, **options)
     assert weights_hash(model) == weights_hash(result.model) == fresh

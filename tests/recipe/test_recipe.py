@@ -125,4 +125,4 @@ def test_purging_after_a_difference_takes_the_checkpoints_of_every_shard():
     recipe.fit()
     old = list(Path("checkpoints").rglob("*.ckpt"))
     recipe.unlearn(["c-6"], purge=True)
-    assert len(old) == 2 and not any(path.exists() for path in old)
+    assert len(old) == 3 and not any(path.exists() for path in old)

@@ -35,6 +35,34 @@ def test_a_module_keeps_buffers_children_and_hooks_in_private_tables():
     assert module(torch.ones(1)).shape == module.state_dict()["0.bias"].shape
 
 
+def test_a_modules_layers_can_be_swapped_or_set_aside():
+    module = nn.Sequential(nn.Linear(1, 1))
+    module.register_forward_hook(lambda *args: None)
+    assert [len(hooks) for hooks in internals.call_hooks(module)] == [0, 1]
+    assert [len(table) for table in internals.layer_tables(module[0])] == [0, 2, 0]
+    twin = internals.with_children(module, {"0": torch.neg})
+    assert twin(torch.ones(1)) == -1
+    before = internals.set_layers_aside(module)
+    assert not module.state_dict()
+    vars(module).update(before)
+    assert len(module.state_dict()) == 2
+
+
+def test_a_state_dict_carries_notes_to_the_module_that_loads_it():
+    module, heard = nn.Linear(1, 1), []
+    module.register_load_state_dict_pre_hook(lambda *args: heard.append(args[3]["note"]))
+    state = internals.with_state_notes(dict(module.state_dict()), {"note": 7})
+    module.load_state_dict(state)
+    assert heard == [internals.state_notes(state)["note"]] == [7]
+
+
+def test_the_innermost_function_mode_can_be_lifted():
+    with torch.device("meta"):
+        with internals.mode_lifted(torch.overrides._get_current_function_mode()):
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta
+
+
 def test_load_from_state_dict_is_called_before_shapes_are_checked():
     module = internals.ResizableBuffers()
     module.register_buffer("sums", torch.empty(0))

@@ -89,24 +89,6 @@ def test_the_module_and_the_trainer_answer_with_the_ensemble():
     assert model.double()(X.double()).dtype == torch.float64
 
 
-class CallsLayers(Net):
-    def predict_step(self, batch, index):
-        return self.net(batch[0])
-
-
-class ReadsParameters(Net):
-    def predict_step(self, batch, index):
-        return batch[0] @ self.net[0].weight.T
-
-
-@pytest.mark.parametrize("make", [CallsLayers, ReadsParameters])
-def test_a_step_that_bypasses_the_ensemble_raises(make):
-    model, trainer = seeded(make), sharded(slices=1)
-    trainer.fit(model, loader())
-    with pytest.raises(UnlearnError, match="the trained weights are in the ensemble"):
-        trainer.predict(model, loader(shuffle=False))
-
-
 def test_aggregates():
     members = [nn.Linear(6, 4) for _ in range(3)]
     outputs = torch.stack([member(X) for member in members])
@@ -148,9 +130,8 @@ def test_loggers_checkpoints_and_one_progress_bar(tmp_path, capsys):
         assert {"shard-0/train_loss", "shard-1/train_loss"} <= set(next(csv.reader(file)))
     [clean], [tainted] = (list(tmp_path.glob(f"saved/shard-{shard}/*")) for shard in (0, 1))
     result = trainer.unlearn(ids_in(Store("store"), 1, 1)[0], purge=True)
-    assert (result.purged, result.leftovers, clean.exists()) == ([tainted], [], True)
-    with pytest.raises(UnlearnError, match="cannot be used with SISA"):
-        trainer.test(dataloaders=loader(shuffle=False), ckpt_path="best")
+    assert result.purged == [tmp_path / "saved/ensemble.ckpt", tainted]
+    assert (result.leftovers, clean.exists()) == ([], True)
 
 
 class Locked(Net):

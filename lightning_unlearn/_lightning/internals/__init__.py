@@ -15,6 +15,9 @@ from lightning_unlearn._lightning.internals.checkpoints import (
     moment_of,
     resume_from,
     route_checkpoints,
+    save_for_callback,
+    spares_old_files,
+    usual_checkpoint,
 )
 from lightning_unlearn._lightning.internals.cli import ExtensibleCLI
 from lightning_unlearn._lightning.internals.loaders import (
@@ -40,7 +43,10 @@ from lightning_unlearn._lightning.internals.modules import (
     attach,
     attached_trainer,
     compiled_in_place,
+    divert_module_loads,
     optimizers_and_schedulers,
+    scripting_modules,
+    share_hyperparameters,
 )
 from lightning_unlearn._lightning.internals.strategies import (
     accelerator_for_child,
@@ -103,6 +109,7 @@ __all__ = [
     "data_parallel_flags",
     "ddp_only_synchronises",
     "describe_splitting",
+    "divert_module_loads",
     "dump_checkpoint",
     "epochs_processed",
     "fit_loop_replaced",
@@ -128,9 +135,13 @@ __all__ = [
     "resume_from",
     "route_checkpoints",
     "sanity_check_skipped",
+    "save_for_callback",
+    "scripting_modules",
     "set_max_epochs",
     "set_strategy_state",
+    "share_hyperparameters",
     "skip_module_callbacks",
+    "spares_old_files",
     "spawns",
     "strategy_state",
     "supply_loaders",
@@ -140,5 +151,6 @@ __all__ = [
     "unused_strategy",
     "uploads_checkpoints",
     "uses_datamodule",
+    "usual_checkpoint",
     "wrap_no_further",
 ]

@@ -118,3 +118,19 @@ def checkpoint_folder(trainer: Trainer, callback: Any, dirpath: str | None) -> s
     """Where a ``ModelCheckpoint`` that was built with ``dirpath`` saves."""
     with patched(callback, dirpath=dirpath):
         return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+
+
+def usual_checkpoint(trainer: Trainer, *args: Any, **details: Any) -> Any:
+    """The path that Lightning itself would choose, for a ``choose`` to fall back on."""
+    connector = trainer._checkpoint_connector
+    return type(connector)._select_ckpt_path(connector, *args, **details)
+
+
+def save_for_callback(trainer: Trainer, callback: Any, path: str) -> None:
+    """As a ``ModelCheckpoint`` saves, which also tells the loggers that upload checkpoints."""
+    callback._save_checkpoint(trainer, path)
+
+
+def spares_old_files(callback: Any) -> bool:
+    """Whether a ``ModelCheckpoint`` numbers a new file in place of writing over an old one."""
+    return bool(callback._enable_version_counter)

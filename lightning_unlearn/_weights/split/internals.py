@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_unlearn._runtime.internals import LENT
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._weights.split.tensors import FlatRange, SplitTensor
 
@@ -54,10 +55,15 @@ def own_class(owner: object) -> type:
 
 
 def own_attributes(owner: object) -> dict[str, Any]:
-    """Less what FSDP and Lightning keep there to split the weights."""
+    """Less what FSDP and Lightning keep there to split the weights, and an ensemble's."""
     if is_wrapper(owner):
         return {}
-    return {name: v for name, v in vars(owner).items() if not name.startswith(_BOOKKEEPING)}
+    lent = vars(owner).get(LENT, ())
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if not (name.startswith(_BOOKKEEPING) or name in lent)
+    }
 
 
 def unwrapped_name(name: str) -> str:
