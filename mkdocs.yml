@@ -64,8 +64,10 @@ nav:
       - cli.md
       - store.md
       - remote-store.md
+      - copies.md
       - faults.md
       - processes.md
+      - fsdp.md
   - Integrations:
       - huggingface.md
       - language-models.md

@@ -1,9 +1,6 @@
-import os
 import secrets
 
 import pytest
-
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 import pickle
 import secrets
 import shutil
+import sqlite3
+from contextlib import closing
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -133,6 +136,19 @@ def test_a_version_stays_if_its_file_has_other_bytes_and_a_lost_server_is_said(u
     assert not file.exists()
 
 
+def test_a_run_that_mlflow_has_collected_does_not_hide_the_other_runs_copies(uri):
+    _, client, collected = fitted(uri)
+    orphan = register(client, "s3://elsewhere/model", collected)
+    _, _, run = fitted(uri)
+    version = register(client, f"runs:/{run}/best", run)
+    with closing(sqlite3.connect(uri.removeprefix("sqlite:///"))) as tables, tables:
+        tables.execute("DELETE FROM runs WHERE run_uuid = ?", [collected])
+    with pytest.warns(UnlearnWarning, match=f"no longer has the run '{collected}'"):
+        result = anew(3)
+    assert {orphan, version} <= set(result.leftovers)
+    assert set(log_request("store", result).tagged) == {orphan, version}
+
+
 def test_the_new_model_and_its_receipt_are_logged_and_the_old_version_is_tagged(uri):
     own, client, run = fitted(uri)
     [url] = uploaded()
@@ -190,7 +206,8 @@ def test_artefacts_in_a_versioned_bucket(uri, s3, bucket):
 
 @pytest.mark.exhaustive
 def test_artefacts_behind_a_server_whose_uri_has_a_password(uri, monkeypatch):
-    pytest.importorskip("flask")
+    if not list(metadata.distributions(name="mlflow")):
+        pytest.skip("mlflow-skinny has no server.")
     port = free_port()
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     options = ["--backend-store-uri", uri, "--artifacts-destination", "art efacts", "--workers", 1]

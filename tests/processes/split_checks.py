@@ -1,13 +1,18 @@
 """What every rank does in the tests of FSDP, on processors and on GPUs alike."""
 
+import weakref
 from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import wrap
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_unlearn import (
     LineageCallback,
@@ -20,6 +25,7 @@ from lightning_unlearn import (
     verify,
     weights_hash,
 )
+from lightning_unlearn._weights.split.tensors import SplitTensor
 from tests.models import recorded_batches, seeded
 from tests.processes.split_models import Tower, data
 
@@ -100,8 +106,13 @@ def a_fit_and_its_requests(split):
     assert weights_hash(load("store", fresh)) == result.weights_after
 
 
+def a_resume_from_one_file(split):
+    a_resumed_fit(split, in_parts=False)
+
+
 def a_resumed_fit(split, in_parts=True):
     def in_two(without, folder, *callbacks):
+        folder += f"-{in_parts}"
         first = split(*(c() for c in callbacks), ModelCheckpoint(folder, "last"), **flags(1))
         first.fit(unscheduled(), *data(without))
         model, second = unscheduled(), split(*(c() for c in callbacks), **flags(2))
@@ -116,7 +127,7 @@ def a_resumed_fit(split, in_parts=True):
         model.schedule = False
         return model
 
-    own, model = in_two((), "first", lambda: tracking("chain"))
+    own, model = in_two((), "first", lambda: tracking(f"chain-{in_parts}"))
     result = own.unlearn(GONE)
     assert result.weights_after == weights_hash(model) == weights_hash(in_two(GONE, "twin")[1])
     assert result.samples_full == 2 * 32
@@ -185,3 +196,53 @@ def refusals(split):
     assert {path.parent.name for path in result.leftovers} == {"rescued.ckpt"}
     with pytest.raises(UnlearnError, match=r"SISA.* needs the whole model"):
         split(SISACallback("shards", shards=2)).fit(Tower(), *data())
+
+
+def equals_its_twin(split, store, make=Tower, **flags):
+    flags["num_sanity_val_steps"] = 0
+    model, own = seeded(make), split(tracking(store), **flags)
+    own.fit(model, *data())
+    result = own.unlearn(GONE)
+    assert result.weights_after == weights_hash(model) == twin(split, GONE, make, **flags)
+
+
+def few_tensors_are_whole(split):
+    """Counts the gathered tensors that are alive at once, out of the model's twelve."""
+    gather, alive, counts = SplitTensor.gather, [], []
+
+    def counted(tensor):
+        alive.append(weakref.ref(gathered := gather(tensor)))
+        counts.append(sum(reference() is not None for reference in alive))
+        return gathered
+
+    with patch.object(SplitTensor, "gather", counted):
+        split(tracking("counted"), max_epochs=1).fit(seeded(Tower), *data())
+        anew(split, GONE, GONE, store="counted", flags={"max_epochs": 1})
+    assert len(counts) > 12 and max(counts) <= 3
+
+
+class WrappedByHand(Tower):
+    def configure_model(self):
+        self.net, self.scale = wrap(self.net), wrap(self.scale)
+
+
+def other_ways_to_wrap(split):
+    equals_its_twin(split.but(sharding_strategy="SHARD_GRAD_OP"), "a", accumulate_grad_batches=3)
+    equals_its_twin(split.but(sharding_strategy="NO_SHARD"), "b", precision="bf16-mixed")
+    equals_its_twin(split.but(auto_wrap_policy=None), "c", precision="bf16-true")
+    equals_its_twin(split.but(auto_wrap_policy=None), "d", WrappedByHand)
+    equals_its_twin(split.but(activation_checkpointing_policy={nn.LayerNorm}), "e")
+
+
+class Columns(Unbuilt):
+    def configure_model(self):
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+        if self.device_mesh["data_parallel"].size() > 1:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def tensor_parallelism(split):
+    sizes = {"data_parallel_size": split.flags["devices"] // 2, "tensor_parallel_size": 2}
+    equals_its_twin(split.but(**sizes), "columns", Columns)

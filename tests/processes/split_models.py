@@ -67,6 +67,10 @@ class Splitting:
     def __init__(self, kind, accelerator="cpu", devices=2, **options):
         self.kind, self.options = kind, options
         self.flags = {"accelerator": accelerator, "devices": devices}
+        self.flags |= {"deterministic": True} if accelerator == "cuda" else {}
+
+    def but(self, **options):
+        return Splitting(self.kind, self.flags["accelerator"], self.flags["devices"], **options)
 
     def __call__(self, *callbacks, in_parts=True, **flags):
         if self.kind == "fsdp2":

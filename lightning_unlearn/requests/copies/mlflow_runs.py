@@ -77,6 +77,15 @@ class MLflowRun:
     def info(self) -> Any:
         return self.client.get_run(self.id).info
 
+    def exists(self) -> bool:
+        """``mlflow gc`` deletes runs for good."""
+        try:
+            return self.info is not None
+        except mlflow_package().MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
     @property
     def location(self) -> Location:
         return {"mlflow": self.address, "run": self.id}

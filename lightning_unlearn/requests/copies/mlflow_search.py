@@ -40,11 +40,13 @@ class MLflowSearch:
     ) -> None:
         self.client, address = client, tracking_address(client.tracking_uri)
         self._known = KnownBytes.among(records, due)
-        self.runs = {
+        self._recorded = {
             location["run"]: MLflowRun(self.client, location["run"])
             for artifact, location in records
             if artifact.id in due and location.get("mlflow") == address
         }
+        self.runs = {name: run for name, run in self._recorded.items() if run.exists()}
+        self.lost = sorted(self._recorded.keys() - self.runs.keys())
         self._owners = {place.get("run"): a.id for a, place in records if a.id in due}
         # Of each recorded file, by URL: its tainted artifact, or None if it was last saved clean.
         self._files: dict[str, int | None] = {
@@ -81,7 +83,7 @@ class MLflowSearch:
             source = self._source_of(version)
             inside = {u: n for u, n in self._files.items() if f"{u}/".startswith(f"{source}/")}
             tainted = {url: number for url, number in inside.items() if number}
-            if not (tainted or (version.run_id in self.runs and not inside)):
+            if not (tainted or (version.run_id in self._recorded and not inside)):
                 continue
             # A source that is a whole run or bucket may be meant for some other file in it.
             is_narrow = any(source in (url, posixpath.dirname(url)) for url in inside) or any(

@@ -60,6 +60,11 @@ class RemoteCopies:
                 for run in list(search.runs.values()):
                     found += search.in_run(run)
                 found += search.versions()
+                if search.lost:
+                    self._note(
+                        f"MLflow at {address} no longer has the run {some(search.lost)}, so files "
+                        "that were added to it by hand cannot be listed."
+                    )
             except Exception as error:
                 found += [Leftover(f"runs:/{run}", None, number) for run, number in runs.items()]
                 self._note(
