@@ -101,7 +101,7 @@ def speed(
     """Each round times one plain retrain, and then the requests."""
     data, remaining = (loader(dataset(*images()[first:])) for first in (0, 1))
     fits = [Fitted(number, kind(), data) for number in shards]
-    measured = [timed(outputs, fit.model) for fit in fits]
+    scores = [accuracy(outputs(fit.model)) for fit in fits]
     baselines: list[float] = []
     for _ in range(rounds):
         baselines.append(timed(trainer().fit, single := kind(), remaining)[0])
@@ -109,13 +109,11 @@ def speed(
             for ids in sizes if fit.shards == MOST_SHARDS else [1]:
                 fit.time_requests(ids, baselines[-1])
     name, baseline = kind.__name__, median(baselines)
-    inference, scores = timed(outputs, single)
-    yield Row(name, "one model", 1, accuracy(scores), {"seconds": baselines})
-    for fit, (seconds, scores) in zip(fits, measured, strict=True):
-        score = accuracy(scores)
+    yield Row(name, "one model", 1, accuracy(outputs(single)), {"seconds": baselines})
+    for fit, score in zip(fits, scores, strict=True):
         short, steps = cut_short(kind, remaining, score)
         shared: dict[str, Any] = {"cut short": baseline / short, "its steps": steps}
-        shared |= {"MB": megabytes(fit.store), "inference cost": seconds / inference}
+        shared["MB"] = megabytes(fit.store)
         if fit.shards == MOST_SHARDS:
             request = partial(first_request, kind, dataset, fit.store)
             firsts = [in_a_new_process(partial(request, id)) for id in one_id_a_slice(fit.store)]
