@@ -4,8 +4,9 @@
     python benchmarks/yolo.py lookalikes
     python benchmarks/yolo.py copies
     python benchmarks/yolo.py versions
+    python benchmarks/yolo.py first_trace
 
-All but the last need BCCD (github.com/Shenggan/BCCD_Dataset, MIT) in YOLO format, as bccd.tar.gz
+The first three need BCCD (github.com/Shenggan/BCCD_Dataset, MIT) in YOLO format, as bccd.tar.gz
 in the folder that LIGHTNING_UNLEARN_DATA names. To run the first in two sittings, run `originals`
 and then `requests` with the same --folder.
 """
@@ -124,15 +125,14 @@ def originals(folder: Path, options: argparse.Namespace) -> None:
         train(model, folder / kind, options.epochs)
         return project.models()[-1].metrics["mAP50"]
 
-    fitted = in_turns(plain=partial(fit, "plain"), phases=partial(fit, "phases"))
-    for kind, (score, clock, _) in fitted.items():
-        print(f"original training, {kind:<6} {clock:6.1f} s  mAP50 {score:.3f}")
+    lacking = [kind for kind in ("plain", "phases") if not (folder / kind).exists()]
+    fitted = in_turns(**{kind: partial(fit, kind) for kind in lacking})
+    for kind, (score, _, processor) in fitted.items():
+        print(f"original training, {kind:<6} processor {processor:6.1f} s  mAP50 {score:.3f}")
 
 
 def requests(folder: Path, options: argparse.Namespace) -> None:
-    if not (folder / "phases").exists():
-        originals(folder, options)
-    use_ultralytics_alone(folder)
+    originals(folder, options)
     import torch
     from ultralytics import YOLO
 
@@ -320,8 +320,23 @@ def versions(folder: Path, options: argparse.Namespace) -> None:
     print(f"image bytes in the store: {before:,} with 1 version, {after:,} with 7")
 
 
+def first_trace(folder: Path, options: argparse.Namespace) -> None:
+    """The search that decodes every image, beside doing only that with ``Image.open``."""
+    data = generate(folder / "data", options.images)
+    YOLOProject(folder / "store").version(data)
+    started = time.process_time()
+    YOLOProject(folder / "store").trace("000011.jpg")
+    traced = time.process_time()
+    for path in data.parent.glob("images/*/*"):
+        with Image.open(path) as image:
+            image.draft("L", (64, 64))
+            image.load()
+    print(f"first trace {traced - started:.1f} s, Pillow {time.process_time() - traced:.1f} s")
+
+
 def main() -> None:
-    cases = {case.__name__: case for case in (originals, requests, lookalikes, copies, versions)}
+    functions = (originals, requests, lookalikes, copies, versions, first_trace)
+    cases = {case.__name__: case for case in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--epochs", type=int, default=18)

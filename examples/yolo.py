@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 from ultralytics import YOLO
 
-from lightning_unlearn import UnlearnError, verify
+from lightning_unlearn import UnlearnError
 from lightning_unlearn.integrations.yolo import YOLOProject
 
 NETWORK = """
@@ -62,7 +62,8 @@ result = project.unlearn(subjects="ann", purge=True)
 after = project.trace(subjects="ann", lookalikes=False)
 
 print(f"\nBefore:\n{before}\n\n{result}\n\nAfter:\n{after}\n")
-print(f"The receipt verifies: {verify(result.receipt).ok}")
+# An auditor trains the models again from the store, and compares the bits.
+print(f"The receipt replays: {project.verify(result, require='replay').ok}")
 
 # Her pictures come back from a backup, and stay barred.
 draw_dataset("street", 80)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from lightning_unlearn.cli import yolo
 from lightning_unlearn.cli.id_options import NOTHING_TO_DO, IdOptions, IdsArgument
 from lightning_unlearn.cli.option_groups import with_option_groups
 from lightning_unlearn.cli.output import DEFAULT_STORE, JsonOption, StoreOption, print_answer
@@ -51,7 +52,9 @@ def request(
         print_answer({"id": None}, NOTHING_TO_DO, as_json=as_json)
         return
     known = len(opened.records.requests)
-    recorded = opened.record(chosen.ids, chosen.subjects, received, ticket)
+    recorder = yolo.project_in(opened) or opened
+    recorded = recorder.record(chosen.ids, chosen.subjects, received, ticket)
+    opened.journal.refresh()
     assert recorded.due is not None
     is_new, models = recorded.id > known, ", ".join(recorded.outstanding) or "no model"
     lines = [

@@ -230,9 +230,9 @@ def unlearn(
     _answer(answer, lines, as_json)
 
 
-def project_in(store: Path) -> "YOLOProject | None":
-    """For ``serve`` and ``verify``, which take any store."""
-    entries = Store(store).records.others
+def project_in(store: Path | Store) -> "YOLOProject | None":
+    """For the commands that take any store."""
+    entries = (store if isinstance(store, Store) else Store(store)).records.others
     return _open(store) if any(entry.kind == "yolo.version" for entry in entries) else None
 
 
@@ -252,7 +252,7 @@ def _chatter_to_stderr() -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr)
 
 
-def _open(store: Path, *, create: bool = False, **options: Any) -> "YOLOProject":
+def _open(store: Path | Store, *, create: bool = False, **options: Any) -> "YOLOProject":
     from lightning_unlearn.integrations.yolo import YOLOProject
 
     return YOLOProject(store, create=create, progress=True, **options)

@@ -110,11 +110,22 @@ def opencv_flag(dataset: "UltralyticsDataset") -> int:
     return getattr(dataset, "cv2_flag", _COLOUR)
 
 
-def grey_jpeg(content: bytes, size: tuple[int, int], shrink: int) -> np.ndarray:
-    """Call Pillow's decoder as ``draft`` sets it up. ``size`` must be that in the file's header."""
-    width, height = (-(-side // shrink) for side in size)
-    image = Image.frombytes("L", (width, height), content, "jpeg", ("L", "", shrink, 0))
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width)
+class GreyJPEGs:
+    """Pillow's decoder as ``draft`` sets it up, writing straight into one reused array."""
+
+    def __init__(self) -> None:
+        self._pixels = np.empty((0, 0), np.uint8)
+
+    def decode(self, content: bytes, size: tuple[int, int], shrink: int) -> np.ndarray:
+        """``size`` must be that in the file's header. The next call overwrites the result."""
+        width, height = -(-size[0] // shrink), -(-size[1] // shrink)
+        if self._pixels.shape != (height, width):
+            self._pixels = np.zeros((height, width), np.uint8)
+            self._canvas = Image.frombuffer("L", (width, height), self._pixels, "raw", "L", 0, 1)
+            # Otherwise Pillow may write to a copy.
+            self._canvas.readonly = 0
+        self._canvas.frombytes(content, "jpeg", ("L", "", shrink, 0))
+        return self._pixels
 
 
 def keypoint_shape(records: list[dict[str, Any]]) -> list[int]:

@@ -9,6 +9,7 @@ from lightning_unlearn.errors import UnlearnError, require
 from lightning_unlearn.integrations.yolo._datasets.intake import Intake
 from lightning_unlearn.integrations.yolo._datasets.names import Subjects
 from lightning_unlearn.integrations.yolo._datasets.queries import Images, PathLike
+from lightning_unlearn.integrations.yolo._datasets.queued import queued_names
 from lightning_unlearn.integrations.yolo._datasets.versions import Catalog, Version
 from lightning_unlearn.integrations.yolo._request.result import YOLOResult
 from lightning_unlearn.integrations.yolo._request.trace import Trace, trace
@@ -19,7 +20,8 @@ from lightning_unlearn.integrations.yolo._runs.phases import Phases, Withdrawabl
 from lightning_unlearn.integrations.yolo._runs.recipes import KIND
 from lightning_unlearn.integrations.yolo._runs.trained_models import TrainedModel, describe_model
 from lightning_unlearn.requests.driver import Erasure
-from lightning_unlearn.store import Store
+from lightning_unlearn.store import Request, Store
+from lightning_unlearn.store.dates import When
 from lightning_unlearn.store.record_writer import check_name
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class YOLOProject:
                 for them redoes only that phase: names or paths, a function of the path, or True
                 for every image that has a subject.
             last_phase: Ultralytics' arguments that differ in that phase. By default it has a sixth
-                of the ``epochs``, a quarter of ``lr0`` and no warm-up.
+                of the ``epochs`` and a third of ``lr0``, to which the first phase's rate falls.
 
         Returns:
             The same model. Its ``train`` now refuses erased images and weights that saw them.
@@ -291,6 +293,34 @@ class YOLOProject:
         )
         options = RerunOptions(retrain_unknown, trainer, callbacks or {}, device)
         return unlearn_images(self._intake, erasure, options, unrelated)
+
+    def record(
+        self,
+        images: Any = (),
+        subjects: Any = (),
+        received: When | None = None,
+        ticket: str | int | None = None,
+    ) -> Request:
+        """Put a request in the store's queue, and find the images that its names lead to.
+
+        Args:
+            images: File names, paths in a dataset, uploads' names or content hashes.
+            subjects: People or other owners, each standing for all of their images.
+            received: The day on which it arrived, as a date or as text. By default, now.
+            ticket: Your own reference. The store keeps it as text, so put no name in it.
+
+        Returns:
+            The request. A photograph's other copies are added to it when it is served.
+
+        Raises:
+            UnlearnError: If it names nothing, or the date is ambiguous or in the future.
+        """
+        several = images if isinstance(images, list | tuple | set) else [images]
+        if any(isinstance(image, os.PathLike) for image in several):
+            images = [os.fspath(i) if isinstance(i, os.PathLike) else i for i in several]
+        queue, request = self.store.queue, self.store.record(images, subjects, received, ticket)
+        queued_names(self._catalog, self._catalog.pool()).record(self.store)
+        return queue.describe([queue.find(request)])[0]
 
     def serve(
         self,

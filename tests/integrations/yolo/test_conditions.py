@@ -42,6 +42,20 @@ def test_an_imported_run_keeps_the_batch_size_that_autobatch_chose(project, monk
     assert same_tensors(result.models["old"], fresh)
 
 
+def test_a_logger_that_may_keep_copies_is_named(project, monkeypatch):
+    def upload(trainer):
+        pass
+
+    def add_loggers(instance):
+        instance.callbacks["on_train_end"].append(upload)
+
+    # The real one takes seconds to import.
+    upload.__module__ = "ultralytics.utils.callbacks.mlflow"
+    monkeypatch.setattr("ultralytics.utils.callbacks.add_integration_callbacks", add_loggers)
+    train(project, "m", dataset("d"))
+    assert any("logged to MLflow" in note for note in project.unlearn(ERASED, dry_run=True).notes)
+
+
 def test_a_changed_environment_is_told_and_excuses_a_replay(project, ultralytics, monkeypatch):
     _, base = train(None, "base", dataset("public", prefix="-public"))
     shutil.rmtree("public")

@@ -4,10 +4,12 @@ import inspect
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from lightning_unlearn.integrations.yolo import internals
-from tests.integrations.yolo.making import architecture, dataset, train
+from tests.integrations.yolo.making import architecture, dataset, photo, train
 
 pytestmark = pytest.mark.usefixtures("ultralytics")
 
@@ -65,6 +67,16 @@ def test_the_shape_of_keypoints_is_inferred():
     row = [0, 0.5, 0.5, 0.2, 0.2, *[0.4, 0.4, 2] * 5]
     found = internals.keypoint_shape([{"annotations": {"pose": [row]}}])
     assert found == [5, 3], "_infer_ndjson_kpt_shape reads or answers in another form."
+
+
+def test_jpegs_are_decoded_as_pillow_drafts_them():
+    jpegs = internals.GreyJPEGs()
+    for number, (side, shrink) in enumerate([(64, 1), (64, 1), (131, 2), (517, 8)]):
+        path = photo(f"{number}.jpg", size=side)
+        with Image.open(path) as image:
+            image.draft("L", (64, 64))
+            pixels = jpegs.decode(path.read_bytes(), (side, side), shrink)
+            assert np.array_equal(pixels, np.asarray(image)), "Pillow's JPEG decoder has changed."
 
 
 @pytest.mark.parametrize("task", ["detect", "classify"])

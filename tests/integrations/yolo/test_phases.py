@@ -39,8 +39,8 @@ def by_hand(without):
 
     model = YOLO(architecture())
     early = dataset("early", without=[*without, *OWNERS])
-    model.train(data=str(early), **settings("early", epochs=2))
-    gentle = {"optimizer": "AdamW", "lr0": 0.01 / 6 / 4, "momentum": 0.9}
+    model.train(data=str(early), **settings("early", epochs=2, lrf=1 / 3))
+    gentle = {"optimizer": "AdamW", "lr0": 0.01 / 6 / 3, "momentum": 0.9, "warmup_epochs": 1}
     model.train(data=str(dataset("whole", without=without)), **settings("whole", **gentle))
     return model.trainer.best
 

@@ -19,7 +19,10 @@ from tests.integrations.yolo.making import (
     train,
     verdicts,
 )
+from tests.isolation.script import Script
 from tests.store.building import record_fit
+
+table = Script("sisa").recipe().function
 
 
 def command(*arguments, status=0):
@@ -36,9 +39,10 @@ def test_one_retraining_serves_every_request_and_its_receipts_replay(project, ul
     data, copies = dataset("d"), exported("d", "a.jpg", "mirrored", "tilted")
     project.version(data, subjects={"val1.jpg": "ann"})
     train(project, "m", data)
-    command("request", "--id", copies[0].name, "--ticket", "A")
+    recorded = command("request", "--id", copies[0].name, "--ticket", "A")
+    assert (recorded["outstanding"], recorded["unknown_names"]) == (["m"], [])
     command("request", "--subject", "ann")
-    command("request", "--id", "./d/images/train/train2.jpg")
+    assert project.record(Path("d/images/train/train2.jpg")).outstanding == ["m"]
     before = contents()
     [planned] = command("serve", "--dry-run")["models"]
     assert (planned["name"], planned["status"], contents()) == ("m", "planned", before)
@@ -95,6 +99,7 @@ def test_the_copies_are_barred_with_the_name(spelling, project):
     data, copies = dataset("d"), exported("d", "a.jpg", "mirrored", "tilted")
     project.version(data)
     name = {"copy": copies[0].name, "hash": f"sha256:{digest(copies[0])}"}.get(spelling, spelling)
+    name = f"./d/images/train/{name}" if spelling == "copy" else name
     project.store.record([name])
     assert project.serve().ok
     assert project.versions()[-1].splits["train"] == 6
@@ -136,13 +141,21 @@ def test_a_doubtful_copy_waits_for_the_users_word(project):
     assert (own.exists(), blank.exists()) == (False, True)
 
 
-def test_a_request_for_another_kind_of_model_is_left_to_its_recipe(project):
-    project.version(dataset("d"))
-    record_fit(project.store, "table", ["7", "8"])
-    for name in ("7", "train2.jpg"):
+def test_recipes_serve_the_other_models_once_the_images_are_settled(project):
+    data, (own, blank) = dataset("d"), exported("d", "a.jpg", "tilted", "blank")
+    project.version(data)
+    Script("sisa").recipe("store").fit()
+    for name in (7, own.name):
         project.store.record([name])
-    assert list(project.serve().waiting) == [1]
-    assert statuses() == ["pending", "done"]
+    recipe = ["--recipe", f"{__name__}:table"]
+    command("serve", *recipe, status=1)
+    assert statuses() == ["pending", "pending"]
+    served = command("serve", *recipe, "--unrelated", blank, "--purge")
+    assert [(model["status"], model["requests"]) for model in served["models"]] == [
+        ("retrained", [1])
+    ]
+    assert (statuses(), own.exists()) == (["done", "done"], False)
+    assert all(request["receipt"] for request in served["requests"])
 
 
 def test_options_for_yolo_are_refused_on_another_store():

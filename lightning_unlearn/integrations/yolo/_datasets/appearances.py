@@ -16,6 +16,7 @@ LOOKALIKE_BITS = 10
 _SIDE = 32
 _COSINES = np.cos(np.pi * np.outer(np.arange(8), np.arange(_SIDE) + 0.5) / _SIDE)
 _MIRRORED = (-1.0) ** np.arange(8)
+_SHRINKS = (1, 1, 2, 2, 4, 4, 4, 4, 8)
 _JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
 _FRAME_MARKERS = frozenset((0xFFC0, 0xFFC1, 0xFFC2))
 _HEADER_MARKERS = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
@@ -23,7 +24,8 @@ _HEADER_MARKERS = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFF
 
 def appearances(files: Iterable[tuple[str, bytes]]) -> dict[str, int | None]:
     """The hash of each named file, or None for one that Pillow cannot decode."""
-    spectra = {name: _frequencies(content) for name, content in files}
+    jpegs = internals.GreyJPEGs()
+    spectra = {name: _frequencies(content, jpegs) for name, content in files}
     decoded = {name: spectrum for name, spectrum in spectra.items() if spectrum is not None}
     hashes = dict(zip(decoded, _hashes(list(decoded.values())), strict=True))
     return {name: hashes.get(name) for name in spectra}
@@ -34,25 +36,24 @@ def turned_appearances(content: bytes) -> list[int]:
 
     A search tries them all, so the orientation in a file's EXIF data can be ignored.
     """
-    spectrum, signs = _frequencies(content), (np.ones(8), _MIRRORED)
+    spectrum, signs = _frequencies(content, internals.GreyJPEGs()), (np.ones(8), _MIRRORED)
     sides = () if spectrum is None else (spectrum, spectrum.T)
     return _hashes([side * np.outer(a, b) for side in sides for a in signs for b in signs])
 
 
-def _frequencies(content: bytes) -> np.ndarray | None:
+def _frequencies(content: bytes, jpegs: internals.GreyJPEGs) -> np.ndarray | None:
     try:
-        grey = _grey(content)
+        grey = _grey(content, jpegs)
     except Exception:  # Pillow's decoders raise many kinds.
         return None
     height, width = grey.shape
     return _projection(height) @ grey.astype(np.float32) @ _projection(width).T
 
 
-def _grey(content: bytes) -> np.ndarray:
+def _grey(content: bytes, jpegs: internals.GreyJPEGs) -> np.ndarray:
     """A JPEG is decoded at the smallest scale that leaves 64 pixels a side."""
     if size := _plain_jpeg_size(content):
-        shrink = next((n for n in (8, 4, 2) if min(size) >= 64 * n), 1)
-        return internals.grey_jpeg(content, size, shrink)
+        return jpegs.decode(content, size, _SHRINKS[min(min(size) // 64, 8)])
     with Image.open(io.BytesIO(content)) as image:
         image.draft("L", (64, 64))
         return np.asarray(image.convert("F"))

@@ -75,8 +75,8 @@ class _Batch:
         try:
             # Any retraining would give their requests a receipt.
             queued.copies.refuse_doubtful()
-        except UnlearnError as error:
-            self._causes |= dict.fromkeys(numbers, str(error))
+        except UnlearnError as doubt:
+            self._causes |= dict.fromkeys(numbers, str(doubt))
             return
         if not self._erasure.dry_run:
             queued.record(store)

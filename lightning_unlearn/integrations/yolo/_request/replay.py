@@ -31,6 +31,7 @@ from lightning_unlearn.integrations.yolo._runs.training import kept_weights, tra
 from lightning_unlearn.store import Model, Store
 from lightning_unlearn.store.files import scratch_folder
 from lightning_unlearn.store.numbers import as_set, within
+from lightning_unlearn.store.records import Use
 
 _MOST_THREADS = 256
 
@@ -52,7 +53,7 @@ class YOLOReplay:
         return replace(self, stages=stages, seed=seed)
 
     def run_on_every_rank(self, evidence: Evidence) -> list[Check]:
-        given = self.start and weights_digest(read_checkpoint(self.start).tensors)
+        given = weights_digest(read_checkpoint(self.start).tensors) if self.start else None
         try:
             stages = [_Stage(evidence, model, self.options) for model in self._models(evidence)]
             evidence.require_key("to find each image")
@@ -72,7 +73,8 @@ class YOLOReplay:
 
     def _models(self, evidence: Evidence) -> list[Model]:
         """As they were when the receipt was signed. A last phase comes with its first."""
-        store, models = evidence.then, {}
+        store = evidence.then
+        models: dict[int, Model] = {}
         for _, model in evidence.exact_services():
             if model.kind == KIND:
                 models |= {m.id: m for m in (first_phase_of(store, model), model) if m}
@@ -191,7 +193,8 @@ class _Stage:
     def _require_same_images(self, hashes: dict[str, str], trainer: BaseTrainer) -> None:
         self._environment = describe_environment(trainer.device, trainer.world_size)
         store = self._store
-        for use, loader in (("train", trainer.train_loader), ("validate", trainer.test_loader)):
+        loaders: dict[Use, Any] = {"train": trainer.train_loader, "validate": trainer.test_loader}
+        for use, loader in loaders.items():
             served = store.registry.numbers("sample", images_of(loader.dataset, hashes).values())
             if as_set(served).tolist() != store.lineage.members(self._run, use).tolist():
                 raise Finding(

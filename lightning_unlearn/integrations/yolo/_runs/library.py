@@ -25,6 +25,8 @@ from lightning_unlearn.integrations.yolo import internals
 from lightning_unlearn.integrations.yolo._runs.recipes import OWN_TRAINERS
 from lightning_unlearn.store.files import explain_write_errors
 
+_LOGGERS = {"mlflow": "MLflow", "wb": "W&B", "comet": "Comet", "clearml": "ClearML", "dvc": "DVC"}
+
 
 def is_first_process() -> bool:
     return RANK in (-1, 0)
@@ -43,6 +45,14 @@ def own_trainer(task: str, name: str | None) -> type[BaseTrainer] | None:
     if not module.startswith(OWN_TRAINERS) or not attribute.endswith("Trainer"):
         return None
     return getattr(import_module(module), attribute)
+
+
+def uploading_loggers(trainer: BaseTrainer) -> list[str]:
+    """Those of Ultralytics' own that copy a run's weights and plots when it ends."""
+    modules = {getattr(each, "__module__", None) for each in trainer.callbacks["on_train_end"]}
+    return [
+        name for key, name in _LOGGERS.items() if f"ultralytics.utils.callbacks.{key}" in modules
+    ]
 
 
 def check_arguments(arguments: dict[str, Any], keyword: str) -> None:

@@ -18,7 +18,8 @@ Withdrawable = bool | Images | Callable[[Path], object]
 SUFFIX = "-first-phase"
 """Ends the name of the first phase's model and of its run's folder."""
 _EPOCHS_DIVISOR = 6
-_RATE_DIVISOR = 4
+_RATE_DIVISOR = 3
+"""The rate falls to this part of ``lr0`` in the first phase, and the last phase goes on from it."""
 
 
 class Phases:
@@ -62,14 +63,16 @@ class Phases:
         return cut_for_first_phase(version, late)
 
     def last_arguments(self, first: Mapping[str, Any], classes: int) -> dict[str, Any]:
-        """From those that the first phase was given."""
+        """From those that the first phase recorded, with the user's own ``lrf``."""
         if str(first["optimizer"]).lower() == "auto" and "optimizer" not in self.last:
             # "auto" would ignore the lower rate. These are what it picks for a short training.
             first = {**first, "optimizer": "AdamW", "lr0": 0.01 / (4 + classes), "momentum": 0.9}
         changes = {
             "epochs": math.ceil(first["epochs"] / _EPOCHS_DIVISOR),
             "lr0": first["lr0"] / _RATE_DIVISOR,
-            "warmup_epochs": 0,
+            # A new optimizer's first steps would undo much of the first phase.
+            "warmup_epochs": 1,
+            "warmup_bias_lr": 0.0,
             "pretrained": True,
         }
         return {**first, **changes, **self.last}
@@ -89,11 +92,11 @@ def require_one_fresh_run(arguments: Mapping[str, Any]) -> None:
 
 
 def first_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of ``train``, with a folder beside the one that they name."""
+    """Those of ``train``, with a folder beside theirs and a rate that stays higher."""
     places = {"name": f"{arguments.get('name') or 'train'}{SUFFIX}"}
     if folder := arguments.get("save_dir"):
         places["save_dir"] = f"{Path(folder)}{SUFFIX}"
-    return {**arguments, **places}
+    return {**arguments, **places, "lrf": 1 / _RATE_DIVISOR}
 
 
 def _as_subjects(withdrawable: Withdrawable, subjects: Subjects | None) -> Subjects:

@@ -76,6 +76,11 @@ class YOLORecorder:
             recipe.began_with = marks_of(tensors_of(unwrap_model(trainer.model)))
             self._record_hidden_parents(model, recipe)
         recipe.arguments["batch"] = trainer.batch_size
+        recipe.notes += [
+            f"Its training logged to {name}, which may keep the old weights and plots of the "
+            "images. Those copies are not listed: delete that run there."
+            for name in library.uploading_loggers(trainer)
+        ]
         with store.journal.transaction():
             recipe.save(store, model)
             environment = describe_environment(trainer.device, trainer.world_size)

@@ -12,7 +12,7 @@ from ultralytics.engine.model import Model as UltralyticsModel
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.engine.validator import BaseValidator
 from ultralytics.nn.tasks import BaseModel, load_checkpoint
-from ultralytics.utils import ROOT
+from ultralytics.utils import DEFAULT_CFG, ROOT
 
 from lightning_unlearn.errors import UnlearnError, warn
 from lightning_unlearn.integrations.yolo import internals
@@ -112,8 +112,9 @@ class YOLOTracker:
         first = replace(self, name=name, subjects=None)
         first._train(model, trainer, first_arguments(arguments) | early, begun)
         recorded = YOLORecipe.of(self.store, self.store.lineage.model(begun[0].id)).arguments
-        places = {key: arguments[key] for key in _KEPT_FOR_LAST_PHASE if key in arguments}
-        last = phases.last_arguments(recorded | places, len(model.names))
+        own = {key: arguments[key] for key in _KEPT_FOR_LAST_PHASE if key in arguments}
+        own["lrf"] = arguments.get("lrf", DEFAULT_CFG.lrf)
+        last = phases.last_arguments(recorded | own, len(model.names))
         return replace(self, is_last_phase=True)._train(model, trainer, last, [])
 
     def _train(
