@@ -52,6 +52,7 @@ nav:
       - changing-data.md
       - lineage.md
       - sisa.md
+      - sisa-serving.md
       - ridge.md
       - approximate.md
   - Evidence:

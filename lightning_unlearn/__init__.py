@@ -3,6 +3,7 @@
 The names below load on first use, so that reading a store does not import torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,9 @@ __all__ = [
 ]
 
 keep_released_paths()
+if not {"lightning.pytorch", "pytorch_lightning"}.isdisjoint(sys.modules):
+    # It lets a LightningModule load an ensemble's checkpoint, and torch is imported already.
+    import_module(f"{__name__}.sisa")
 
 
 def __getattr__(name: str) -> Any:

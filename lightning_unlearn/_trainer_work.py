@@ -73,8 +73,8 @@ class TrainerWork(Work):
             trains = update.needed and not self._dry_run
             with request_loggers(job.trainer, f"request-{number}") if trains else nullcontext():
                 yield [*earlier, update]
-            if not self._dry_run:
-                self.current = _adopt(update)
+                if not self._dry_run:
+                    self.current = _adopt(update)
         if self._dry_run:
             self.current = _if_current(job)
 

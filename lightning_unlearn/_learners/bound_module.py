@@ -75,6 +75,11 @@ def describe(ensemble: Any) -> dict[str, Any]:
     return {"aggregate": aggregate, "shards": list(ensemble.shards)}
 
 
+def describe_in_state(module: nn.Module, state: Any, prefix: str, notes: dict[str, Any]) -> None:
+    """A ``state_dict`` hook for an ensemble, or for a module that answers with one."""
+    notes[ENSEMBLE] = describe(bound_ensemble(module) or module)
+
+
 class _Binding:
     """What was changed on one module. It is also that module's ``forward``."""
 
@@ -113,7 +118,7 @@ class _Binding:
         self._put(LENT, self._lent)
         for member in ensemble.members:
             share_hyperparameters(member, module)
-        module.register_state_dict_post_hook(_describe_ensemble)
+        module.register_state_dict_post_hook(describe_in_state)
         self._seen, self._seen_in_first = dict(vars(module)), dict(vars(first))
 
     @property
@@ -255,10 +260,6 @@ def _free_device(template: nn.Module, member: nn.Module) -> None:
     for parameter in template.parameters():
         if parameter.requires_grad and not parameter.is_cpu and id(parameter) not in shared:
             parameter.data = parameter.data.cpu()
-
-
-def _describe_ensemble(module: nn.Module, state: Any, prefix: str, notes: dict[str, Any]) -> None:
-    notes[ENSEMBLE] = describe(bound_ensemble(module))
 
 
 # Pickles of the first release name these two hooks.

@@ -19,6 +19,7 @@ from lightning_unlearn._lightning.internals import (
 )
 from lightning_unlearn._lightning.packages import callbacks_of, classes
 from lightning_unlearn._lightning.pre_fit_state import callback_snapshot
+from lightning_unlearn._lightning.request_loggers import usual_loggers
 from lightning_unlearn._lightning.routine_messages import quiet
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn._runtime.randomness import isolated
@@ -73,7 +74,8 @@ def save_as_best(trainer: Trainer, module: Any, label: str, scores: dict[str, Te
     metrics = scores | {"epoch": torch.tensor(max((trainer.max_epochs or 0) - 1, 0))}
     for callback in _savers(trainer):
         given = callback_snapshot(trainer, callback).values["dirpath"]
-        folder = checkpoint_folder(trainer, callback, given)
+        with usual_loggers(trainer):
+            folder = checkpoint_folder(trainer, callback, given)
         folder = trainer.strategy.broadcast(os.path.join(folder, label) if label else folder)
         callback.dirpath, score = folder, scores.get(callback.monitor)
         # Lightning would write 0 for a metric that the ensemble has no value of.
@@ -109,7 +111,10 @@ def _path_for(
 ) -> str:
     path, version = callback.format_checkpoint_name(dict(metrics), name), callback.STARTING_VERSION
     while spares and callback.file_exists(path, trainer):
-        path, version = callback.format_checkpoint_name(dict(metrics), name, version), version + 1
+        path, version = (
+            callback.format_checkpoint_name(dict(metrics), name, ver=version),
+            version + 1,
+        )
     return str(path)
 
 

@@ -12,7 +12,7 @@ from lightning_unlearn._learners.binding.outputs import (
     is_being_exported,
     map_together,
 )
-from lightning_unlearn._learners.bound_module import MODULE, bind, bound_ensemble
+from lightning_unlearn._learners.bound_module import MODULE, bind, bound_ensemble, describe_in_state
 from lightning_unlearn._lightning.module_copies import copy_of, require_copyable
 from lightning_unlearn._runtime.internals import submodule
 from lightning_unlearn.sisa.aggregates import Aggregate as Aggregate
@@ -48,6 +48,7 @@ class ShardEnsemble(nn.Module):
         self.members = nn.ModuleList(members)
         self.aggregate = aggregate
         self.shards = list(range(len(self.members)) if shards is None else shards)
+        self.register_state_dict_post_hook(describe_in_state)
         self._runner = Runner()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -39,6 +39,7 @@ from lightning_unlearn.sisa.restarts import Restart, kept_files
 from lightning_unlearn.sisa.resume import Resumption
 from lightning_unlearn.sisa.reuse import CODE, Reuse, describe_code, earlier_fit
 from lightning_unlearn.sisa.sampling import SAMPLER
+from lightning_unlearn.sisa.saved_ensembles import warn_if_loaded
 from lightning_unlearn.sisa.shards import Shards
 from lightning_unlearn.sisa.single import describe_single
 from lightning_unlearn.store import Model, Store
@@ -58,7 +59,7 @@ class ShardedFit(Callback):
         self._ranks, self._sharding = ranks_of(store), tracker.sharding.on(trainer)
         self._random = {"global": global_state(), OTHER_RANKS: []}
         with ExitStack() as exits:
-            exits.enter_context(as_template(pl_module))
+            self._set_aside = exits.enter_context(as_template(pl_module))
             # Weight averaging lengthens a fit when it starts, and only its end would undo that.
             exits.callback(set_max_epochs, trainer, trainer.max_epochs)
             self._contents.clear(pl_module)
@@ -117,6 +118,8 @@ class ShardedFit(Callback):
             recorded = Start.of(self._store, earlier).state
             check_architecture(module, recorded, earlier.label)
             put_weights(module, recorded)
+        else:
+            warn_if_loaded(self._set_aside)
         self._fit_start.take_start(module)
 
     def _run(self) -> None:

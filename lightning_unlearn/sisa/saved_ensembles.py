@@ -14,6 +14,7 @@ from lightning_unlearn._runtime.internals import state_notes, with_state_notes
 from lightning_unlearn.errors import UnlearnError, counted, warn
 from lightning_unlearn.sisa.ensemble import ShardEnsemble
 
+_WAS_LOADED = "_was_loaded"
 _MEMBER_KEY = re.compile(r"members\.(\d+)\.(.+)", re.DOTALL)
 
 
@@ -27,6 +28,15 @@ def unsaved_aggregate(stacked: Tensor) -> NoReturn:
         "This ensemble was aggregated by a function, which a checkpoint cannot hold. Set "
         "model.shard_ensemble.aggregate to that function."
     )
+
+
+def warn_if_loaded(ensemble: ShardEnsemble | None) -> None:
+    """For a fit, which the user may have meant to start from these weights."""
+    if ensemble and vars(ensemble).get(_WAS_LOADED):
+        warn(
+            "The module has loaded an ensemble, but all shards start from the weights that it was "
+            "built with. To go on from the store's ensemble, pass reuse='append' or 'unchanged'."
+        )
 
 
 def _note_description(checkpoint: dict[str, Any]) -> None:
@@ -72,6 +82,7 @@ def _prepare_for(module: nn.Module, state: Mapping[str, Any], strict: bool) -> N
         for member, own in zip(members, states, strict=True):
             # torch reports what is missing when it loads the whole.
             nn.Module.load_state_dict(member, own, strict=False)
+        vars(ensemble)[_WAS_LOADED] = True
         bind(module, ensemble.eval())
 
 

@@ -191,6 +191,9 @@ def test_of_a_sharded_fit_only_the_touched_shards_upload_is_purged(uri):
     result = own.unlearn(3, purge_remote=True)
     assert set(result.purged) == {url for url, data in before.items() if data in tainted} != set()
     assert set() < before.keys() - result.purged <= uploaded().keys()
+    assert [url for url in result.purged if url.endswith("ensemble.ckpt")]
+    [new] = [url for url in uploaded() if url.endswith("ensemble.ckpt")]
+    assert "request-1" in new and uploaded()[new] == result.best_checkpoint.read_bytes()
 
 
 @pytest.mark.exhaustive

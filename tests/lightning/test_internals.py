@@ -78,3 +78,18 @@ def test_a_divided_sampler_keeps_the_users_as_sampler():
     own = range(4)
     wrapper = lightning.fabric.utilities.distributed.DistributedSamplerWrapper(own, 2, 0)
     assert internals.undivided_sampler(wrapper) is own
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_what_saving_and_scripting_an_ensemble_relies_on(package):
+    saver = package.callbacks.ModelCheckpoint(enable_version_counter=False)
+    assert not internals.spares_old_files(saver) and callable(saver._save_checkpoint)
+    assert callable(package.core.saving._load_state)
+    one, other = package.LightningModule(), package.LightningModule()
+    one.save_hyperparameters({"rate": 1})
+    internals.share_hyperparameters(other, one)
+    assert other.hparams is one.hparams
+    with internals.scripting_modules():
+        assert one.trainer is None
+    with pytest.raises(RuntimeError, match="not attached"):
+        _ = one.trainer

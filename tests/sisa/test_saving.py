@@ -65,6 +65,14 @@ def test_the_score_is_taken_through_a_datamodules_hooks():
     assert saver.best_model_score.item() == pytest.approx(metrics["val_loss"])
 
 
+def test_a_second_fit_spares_the_first_ones_file_and_says_where_it_starts():
+    sharded(ModelCheckpoint("."), slices=1).fit(seeded(), loader())
+    loaded, saver = Net.load_from_checkpoint("ensemble.ckpt"), ModelCheckpoint(".")
+    with pytest.warns(UnlearnWarning, match="start from the weights that it was built with"):
+        sharded(saver, slices=1).fit(loaded, loader())
+    assert Path(saver.best_model_path).name == "ensemble-v1.ckpt"
+
+
 def test_a_checkpoint_of_another_plan_or_of_one_shard_is_refused():
     other = sharded(ModelCheckpoint("other"), store="elsewhere", shards=3, slices=1)
     other.fit(seeded(), loader())
@@ -116,6 +124,8 @@ def test_a_state_dict_loads_into_a_new_module_and_into_a_fitted_one():
         module.load_state_dict(torch.load("weights.pt", weights_only=True))
         assert torch.equal(module(X), model(X))
         assert module.members[0].net[0].weight is module.members[2].net[0].weight
+    (module := with_frozen()).load_state_dict(model.shard_ensemble.state_dict())
+    assert module.shard_ensemble.aggregate == "probs"
     with pytest.warns(UnlearnWarning, match="do not say how their members are combined"):
         with_frozen().load_state_dict(dict(model.state_dict()))
     with pytest.raises(RuntimeError, match="size mismatch"):

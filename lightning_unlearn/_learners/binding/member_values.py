@@ -118,7 +118,7 @@ class MemberValues(TorchFunctionMode):
             return func(*args, **kwargs)
         is_product, weights = name in _PRODUCTS, [versions.are_weights for versions in known]
         are_weights = all(weights) and not is_product
-        target = kwargs.get("out", args[0] if _updates(name, kwargs) else None)
+        target = kwargs.get("out", args[0] if args and _updates(name, kwargs) else None)
         is_frozen_layer = is_product and any(isinstance(t, nn.Parameter) for t in tensors)
         if target is None and (any(weights) or is_frozen_layer):
             outputs = self._each(func, args, kwargs)
