@@ -71,6 +71,7 @@ nav:
       - fsdp.md
   - Integrations:
       - huggingface.md
+      - trainer-shards.md
       - language-models.md
       - yolo.md
       - federated.md

@@ -1,13 +1,13 @@
 """SISA under TRL's SFTTrainer beside one plain LoRA: held-out loss, a request, and recording.
 
-    python benchmarks/sisa_trainer.py [--rows 640] [--held-out 256] [--requests 6]
+    python benchmarks/sisa_trainer.py [--rows 640] [--held-out 200] [--requests 3]
 
 It tunes distilgpt2 in bfloat16 on short questions of Banking77, on one thread, and needs
 LIGHTNING_UNLEARN_DATA. The held-out questions are from the test split. The learning rates were
 chosen on other questions of the training split.
 
-The baseline for a request is the time of the plain fit's optimiser steps and nothing else. All of
-a fit's time outside its steps counts as recording, although a bare Trainer spends some of it too.
+The baseline for a request is the time that the plain fit spent inside transformers' own train. All
+of a fit's other time counts as recording, which for shards includes tokenising each stage's rows.
 """
 
 import argparse
@@ -43,26 +43,23 @@ MOST_TOKENS = 15
 Rows = list[dict[str, str]]
 
 
-class StepClock:
-    """It times the steps through a callback that every Trainer has, and so adds none."""
+class Clock:
+    """It adds up the time inside transformers' own ``Trainer.train``."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        for hook, sign in (("on_step_begin", -1), ("on_step_end", 1)):
-            flow = transformers.DefaultFlowCallback
-            setattr(flow, hook, self._ticking(getattr(flow, hook), sign))
+        self._seconds, train = 0.0, transformers.Trainer.train
+
+        def timed_train(*args: Any, **kwargs: Any) -> Any:
+            began, output = time.perf_counter(), train(*args, **kwargs)
+            self._seconds += time.perf_counter() - began
+            return output
+
+        transformers.Trainer.train = timed_train
 
     def timed(self, action: Callable[[], Any]) -> tuple[Any, float, float]:
-        """Its value, its seconds, and those of them that were steps."""
-        self.seconds, began = 0.0, time.perf_counter()
-        return action(), time.perf_counter() - began, self.seconds
-
-    def _ticking(self, hook: Callable[..., Any], sign: int) -> Callable[..., Any]:
-        def ticking(*args: Any, **kwargs: Any) -> Any:
-            self.seconds += sign * time.perf_counter()
-            return hook(*args, **kwargs)
-
-        return ticking
+        """Its value, its seconds, and those of them that the Trainer trained."""
+        self._seconds, began = 0.0, time.perf_counter()
+        return action(), time.perf_counter() - began, self._seconds
 
 
 def questions(split: str, count: int, tokenizer: Any) -> Rows:
@@ -135,18 +132,18 @@ def spread_over_places(rows: Rows, count: int) -> list[str]:
 
 
 def measure(count: int, held_out_count: int, requests: int) -> None:
-    tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), StepClock()
+    tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), Clock()
     tokenizer.pad_token = tokenizer.eos_token
     rows = questions("train", count, tokenizer)
     held_out = questions("test", held_out_count, tokenizer)
     print(f"untuned: loss {loss_of(base(), held_out, tokenizer):.3f}", flush=True)
 
     def fit(title: str, trainer: Any) -> tuple[float, float]:
-        _, seconds, steps = clock.timed(trainer.train)
+        _, seconds, training = clock.timed(trainer.train)
         loss = served_loss(trainer, held_out, tokenizer)
-        share = f"{seconds - steps:.2f} s ({seconds / steps - 1:.1%}) outside its steps"
+        share = f"{seconds - training:.2f} s ({seconds / training - 1:.1%}) for recording"
         print(f"{title}: loss {loss:.3f}; fit {seconds:.1f} s, with {share}", flush=True)
-        return loss, steps
+        return loss, training
 
     def sharded(own: Rows) -> Any:
         callback = HFSISACallback("shards", shards=SHARDS, slices=SLICES, ids="id")
@@ -161,19 +158,19 @@ def measure(count: int, held_out_count: int, requests: int) -> None:
     print(f"over plain: merged {merged / plain - 1:+.1%}, ensemble {together / plain - 1:+.1%}")
 
     def report(title: str, trainer: Any, ids: list[str]) -> Any:
-        results, seconds, steps = zip(
+        results, seconds, training = zip(
             *(clock.timed(lambda one=one: trainer.unlearn(one)) for one in ids), strict=True
         )
         mean, each = statistics.mean(seconds), ", ".join(f"{own:.1f}" for own in seconds)
         print(
             f"{title} ({results[-1].isolation}): {mean:.1f} s ({each}), of which "
-            f"{statistics.mean(steps):.1f} s are steps; {retraining / mean:.1f}x faster than "
+            f"{statistics.mean(training):.1f} s are training; {retraining / mean:.1f}x faster than "
             f"retraining in {retraining:.1f} s",
             flush=True,
         )
         return results[-1]
 
-    # The last id is in a middle slice, whose cost is near the mean.
+    # After three requests or six, the last id is in the middle slice, whose cost is typical.
     *erased, _, last = spread_over_places(rows, requests + 2)
     report("a request", trainer, erased)
     trainer = sharded([row for row in rows if row["id"] not in (*erased, last)])
@@ -184,8 +181,8 @@ def measure(count: int, held_out_count: int, requests: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=640)
-    parser.add_argument("--held-out", type=int, default=256)
-    parser.add_argument("--requests", type=int, default=6)
+    parser.add_argument("--held-out", type=int, default=200)
+    parser.add_argument("--requests", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
     datasets.disable_progress_bars()

@@ -5,6 +5,7 @@ it, so a text that was split across rows takes all of them along.
 """
 
 import json
+import re
 from collections import Counter
 from typing import Any
 
@@ -19,6 +20,8 @@ from lightning_unlearn.store.numbers import Numbers, contains
 from lightning_unlearn.store.registry import Registry
 from lightning_unlearn.store.token_search import among
 
+_ONE_ID = re.compile(r'\[("(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*")\](?: \d+)?')
+
 
 def is_packed(ids: Any, what: str) -> bool:
     if isinstance(ids, np.ndarray) and ids.ndim > 1:
@@ -31,6 +34,12 @@ def is_packed(ids: Any, what: str) -> bool:
         return False
     may_list = any(issubclass(kind, list | np.ndarray | Tensor) for kind in set(map(type, ids)))
     return may_list and any(map(_lists_ids, ids))
+
+
+def document_of(name: str) -> str:
+    """The id that a row lists, if it lists just one. Any other row stands for itself."""
+    found = _ONE_ID.fullmatch(name)
+    return json.loads(found[1]) if found else name
 
 
 def owners_of(ids: list[str], subjects: list[str], where: str) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_unlearn._data.fit_data import FitData
+from lightning_unlearn._data.packed_rows import document_of
 from lightning_unlearn._lightning.schedules import counts_steps
 from lightning_unlearn._runtime.randomness import isolated
 from lightning_unlearn.errors import UnlearnError, counted
@@ -28,7 +29,9 @@ def placement(fit_data: FitData, sharding: Sharding) -> tuple[Numbers, Numbers]:
         if risk is None or not len(catalogue.rows)
         else catalogue.rows.column(risk, "erasure_risk")
     )
-    return place(sharding, catalogue.ids, catalogue.subjects, risks)
+    # The chunks of a document stay together, so that erasing it costs one shard.
+    ids = [*map(document_of, catalogue.ids)] if fit_data.id_columns.may_repeat else catalogue.ids
+    return place(sharding, ids, catalogue.subjects, risks)
 
 
 @dataclass

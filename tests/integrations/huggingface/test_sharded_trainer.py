@@ -17,7 +17,9 @@ from lightning_unlearn.integrations.huggingface import (
     load_ensemble,
 )
 from lightning_unlearn.integrations.huggingface.sisa.merging import merged
+from lightning_unlearn.integrations.huggingface.sisa.redo import AdapterRedo
 from lightning_unlearn.methods import NPO
+from lightning_unlearn.sisa import step_check
 from tests.integrations.huggingface.helpdesk import (
     ROWS,
     SETTINGS,
@@ -157,6 +159,22 @@ def test_a_statistic_of_all_rows_is_found_and_every_shard_is_trained_again():
     assert "of shard" in " ".join(recipe.check().findings)
 
 
+def test_a_long_shard_is_checked_by_its_first_steps(monkeypatch):
+    def build(rows):
+        kind = weighted(rows if leaks else ROWS[:2])
+        return plain(rows, by_id(shards=2), kind=kind, per_device_train_batch_size=2)
+
+    monkeypatch.setattr(step_check, "_SHORT_SHARD", 0)
+    # Such a value may also be out of sight, as in a file.
+    monkeypatch.setattr(AdapterRedo, "changed_outside", lambda self: [])
+    leaks = False
+    trained(build(ROWS))
+    plan = build(without("t1")).unlearn("t1", dry_run=True)
+    assert (plan.isolation, len(plan.shards), plan.compared["steps"]) == ("checked", 1, 4)
+    leaks = True
+    assert len(build(without("t1")).unlearn("t1", dry_run=True).shards) == 2
+
+
 def test_a_callback_that_reads_the_whole_dataset_taints_every_shard():
     class Peek(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
@@ -208,6 +226,13 @@ def test_new_rows_train_only_their_shard():
     assert weights_hash(trainer.model) == weights(plain(ROWS, by_id("twin")))
 
 
+def test_the_chunks_of_a_document_share_a_shard():
+    rows = [row | {"id": f'the "{row["person"]}" file'} for row in ROWS]
+    result = trained(plain(rows, by_id())).unlearn('the "ada" file')
+    assert len(result.shards) == 1
+    assert result.weights_after == weights(plain(without("ada", rows=rows), by_id("twin")))
+
+
 def test_preferences_in_shards_keep_their_reference():
     trl = pytest.importorskip("trl")
 
@@ -234,6 +259,13 @@ class Thaw(transformers.TrainerCallback):
         model.get_input_embeddings().weight.data[5] += 1e-6
 
 
+def test_training_that_changes_the_base_is_stopped_and_undone():
+    trainer = plain(ROWS, shards(), Thaw())
+    with pytest.raises(UnlearnError, match=r"embed_tokens.* all shards share"):
+        trainer.train()
+    assert weights_hash(trainer.model) == weights_hash(adapted())
+
+
 def with_scheduler():
     model = adapted()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -251,9 +283,7 @@ def with_scheduler():
         (lambda: plain(ROWS, shards(), transformers.EarlyStoppingCallback()), "EarlyStopping"),
         (lambda: plain(ROWS, shards(), auto_find_batch_size=True), "auto_find_batch_size"),
         (lambda: plain(encoded(ROWS).to_iterable_dataset(), shards(), max_steps=1), "streaming"),
-        (lambda: plain([r | {"id": [r["id"], "x"]} for r in ROWS], by_id()), "several ids"),
         (with_scheduler, "lr_scheduler_type"),
-        (lambda: plain(ROWS, shards(), Thaw()), "embed_tokens.* all shards share"),
         (lambda: HFSISACallback(shards=0), "shards=0"),
         (lambda: HFSISACallback(shards=2, reuse="append"), "reuse='append'"),
     ],

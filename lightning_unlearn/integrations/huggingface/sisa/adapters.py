@@ -1,7 +1,8 @@
 """The shards' adapters, and the one adapter that is merged from them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +50,19 @@ def swap_in(model: nn.Module, state: State) -> State:
     replaced = copied({name: own[name] for name in state if _differs(own[name], state[name])})
     put_weights(model, {name: state[name] for name in replaced})
     return replaced
+
+
+@contextmanager
+def starting_from(model: nn.Module, start: State) -> Iterator[None]:
+    """For training that puts the adapter back itself. If it fails, it may have changed more."""
+    replaced = swap_in(model, start)
+    try:
+        yield
+    except BaseException:
+        swap_in(model, start)
+        raise
+    finally:
+        put_weights(model, replaced)
 
 
 def _differs(value: Any, other: Any) -> bool:

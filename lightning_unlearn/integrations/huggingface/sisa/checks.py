@@ -10,7 +10,7 @@ from torch import nn
 from lightning_unlearn._data.fit_data import FitData
 from lightning_unlearn._data.loaders import is_stream
 from lightning_unlearn.errors import UnlearnError, some
-from lightning_unlearn.integrations.huggingface.models import is_peft, library, model_of
+from lightning_unlearn.integrations.huggingface.models import library, model_of
 from lightning_unlearn.integrations.huggingface.trainer.references import modules_held_by
 from lightning_unlearn.requests.findings import Findings
 
@@ -58,16 +58,11 @@ def check_rows(fit_data: FitData, findings: Findings) -> None:
         )
     elif not len(loader.dataset):
         findings.refuse("The training dataset is empty. Give it some rows.")
-    elif fit_data.catalogue.is_packed:
-        findings.refuse(
-            "SISA cannot honour rows that list several ids: each would belong to several shards. "
-            "Pass the single texts with packing=True, which packs each shard by itself."
-        )
 
 
 def _require_lora(model: nn.Module) -> None:
-    configs = model.peft_config if is_peft(model) else {}
-    kinds = {type(config).__name__ for config in configs.values()}  # type: ignore[operator]
+    configs = getattr(model, "peft_config", {})
+    kinds = {type(config).__name__ for config in configs.values()}
     if kinds != {"LoraConfig"}:
         raise UnlearnError(
             f"SISA trains one LoRA adapter a shard, and this {type(model).__name__} has "

@@ -83,8 +83,7 @@ class StintPlan(ShardPlan):
 
     def stint(self, stage: int) -> Stint:
         places = self._places(stage)
-        # A document's chunks share an id, and keep their order.
-        places = places[np.argsort(self._hashes[places], kind="stable")]
+        places = places[np.argsort(self._hashes[places])]
         return Stint(
             self.shard,
             stage,

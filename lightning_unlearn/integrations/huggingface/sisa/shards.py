@@ -27,7 +27,7 @@ from lightning_unlearn.integrations.huggingface.models import model_of
 from lightning_unlearn.integrations.huggingface.sisa.adapters import (
     AdapterContents,
     adapter_in,
-    swap_in,
+    starting_from,
 )
 from lightning_unlearn.integrations.huggingface.sisa.checks import SharedWeights
 from lightning_unlearn.integrations.huggingface.sisa.plan import (
@@ -39,7 +39,7 @@ from lightning_unlearn.integrations.huggingface.sisa.plan import (
 from lightning_unlearn.integrations.huggingface.sisa.progress import Progress
 from lightning_unlearn.integrations.huggingface.sisa.stage import Stage
 from lightning_unlearn.integrations.huggingface.trainer.data import rows_at
-from lightning_unlearn.integrations.huggingface.trainer.references import weights_of
+from lightning_unlearn.integrations.huggingface.trainer.references import MODEL, weights_of
 from lightning_unlearn.integrations.huggingface.trainer.source_rows import SourceRows
 from lightning_unlearn.integrations.huggingface.trainer.stand_ins import AsLightning
 from lightning_unlearn.sisa.plan import Sharding, ShardPlan
@@ -103,11 +103,9 @@ class TrainerShards(Shards):
         self.progress = Progress(trainer, visits, title, logged=not is_check)
         self._attached.pristine.take()
         with ExitStack() as stack:
+            starts = {**self._references, MODEL: self.start.state}
             for name, own in weights_of(trainer).items():
-                state = (
-                    self.start.state if own.module is self._model else self._references.get(name)
-                )
-                stack.callback(put_weights, own.module, swap_in(own.module, state or {}))
+                stack.enter_context(starting_from(own.module, starts.get(name, {})))
             stack.callback(self._attached.pristine.restore)
             self._shared = SharedWeights(trainer)
             if is_check:
