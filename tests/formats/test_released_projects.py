@@ -41,7 +41,11 @@ def passed(receipt, **given):
 @projects()
 def test_it_goes_on_as_the_release_does(released):
     allow_new_keys()
-    assert json.loads(json.dumps(released.project.resume())) == released.expected
+    found, expected = json.loads(json.dumps(released.project.resume())), released.expected
+    if released.project is LIVE["sisa"]:
+        # The release stretched this decay over 1,000 steps. Its models keep that, a new fit not.
+        assert found.pop("fit again") != expected.pop("fit again")
+    assert found == expected
 
 
 @projects(*TRAINERS, "federation", "mpu", "yolo")
