@@ -37,7 +37,7 @@ from lightning_unlearn.store.numbers import union, within, without
 
 Measure = Callable[[nn.Module], Mapping[str, float]]
 
-DEFAULT_METHODS = ("finetune", "neggrad_plus", "orthograd")
+DEFAULT_METHODS = ("shrink_repair", "neggrad_plus", "orthograd")
 _RETAINED_ROWS = 2000
 
 
@@ -62,7 +62,7 @@ def compare(
         ids: The rows to erase in the trials. Your store must not have erased them already.
         subjects: People or sources, all of whose rows are erased in the trials.
         methods: Names or instances, or a mapping from a row's title to one. By default,
-            ``"finetune"``, ``"neggrad_plus"`` and ``"orthograd"``.
+            ``"shrink_repair"``, ``"neggrad_plus"`` and ``"orthograd"``.
         test: Samples that the model never saw. By default, the recipe's validation data.
         references: How many further models to retrain with other seeds, to judge the rows by.
         relearning: As for ``evaluate``.
