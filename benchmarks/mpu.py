@@ -32,7 +32,7 @@ from lightning_unlearn.mpu.equivariance import equivariant
 from lightning_unlearn.mpu.reparameterisation import Reparameterisation
 from lightning_unlearn.mpu.secret import Secret
 
-METHODS = {"ascent": GradientAscent, "npo": NPO}
+METHODS = {"ascent": GradientAscent, "npo": partial(NPO, balanced=False)}
 NOISES = (0.01, 0.1)
 ATTACKS = {"weights": 0.01, "base": 0.1}
 COPIES = (2, 8)

@@ -145,11 +145,16 @@ class LanguageMethod(LossMethod):
         """Each row's log-probability summed over its answer, and its number of tokens."""
         return context.call(answer_task(context).log_likelihood, batch)
 
-    def log_ratio(self, context: Context, batch: Batch) -> Tensor:
-        """Each answer's log-probability, less that at the start, which is measured once."""
+    def starting_log_likelihood(self, context: Context, batch: Batch) -> Tensor:
+        """Each answer's log-probability under the starting weights, which is measured once."""
         known = {} if self._references is None else self._references
         rows = row_digests(batch)
         if not known.keys() >= set(rows):
             with context.original():
                 known.update(zip(rows, self.log_likelihood(context, batch)[0], strict=True))
-        return self.log_likelihood(context, batch)[0] - torch.stack([known[row] for row in rows])
+        return torch.stack([known[row] for row in rows])
+
+    def log_ratio(self, context: Context, batch: Batch) -> Tensor:
+        """Each answer's log-probability, less that at the start."""
+        start = self.starting_log_likelihood(context, batch)
+        return self.log_likelihood(context, batch)[0] - start

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_unlearn.methods import UNDIAL, WGA, Context, GradDiff, HarryPotter, SatImp
+from lightning_unlearn.methods import NPO, UNDIAL, WGA, Context, GradDiff, HarryPotter, SatImp
 
 pytestmark = pytest.mark.parametrize("seed", range(3))
 
@@ -33,6 +33,10 @@ class Task:
     def answer_tokens(self, model, batch):
         losses = F.cross_entropy(model.logits.mT, batch, reduction="none")
         return SimpleNamespace(log_probs=-losses, mask=batch != -100)
+
+    def log_likelihood(self, model, batch):
+        tokens = self.answer_tokens(model, batch)
+        return tokens.log_probs.sum(1), tokens.mask.sum(1)
 
     def loss(self, model, batch):
         return F.cross_entropy(model.logits.mT, batch)
@@ -60,6 +64,15 @@ def test_undial_aims_at_the_start_with_the_true_token_lowered(seed):
     )
     assert not slope[model.labels == -100].any()
     assert gradient(UNDIAL(beta=0), model).abs().max() < 1e-12
+
+
+def test_npo_shares_an_answers_push_by_how_likely_each_token_is(seed):
+    model = Table(seed)
+    tokens = Task().answer_tokens(model, model.labels)
+    likely = tokens.log_probs.detach().exp() * tokens.mask
+    shares = likely / (likely.sum(1) / tokens.mask.sum(1))[:, None]
+    papers = gradient(NPO(balanced=False), model)
+    torch.testing.assert_close(gradient(NPO(), model), shares[..., None] * papers)
 
 
 def test_wga_is_ascent_on_a_power_of_the_probability(seed):

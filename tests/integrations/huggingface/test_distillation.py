@@ -41,6 +41,7 @@ def adapted(model=None, **options):
 
 @pytest.fixture(scope="module")
 def _store(tmp_path_factory):
+    # At a higher rate the fit is chaotic, and ends elsewhere on each processor.
     folder, tuned = tmp_path_factory.mktemp("store"), module(lora=8, lr=0.01)
     recording(folder, epochs=40).fit(tuned, tuned.loader(ROWS, len(ROWS)))
     return folder
