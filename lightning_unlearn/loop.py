@@ -54,6 +54,7 @@ class UnlearnLoop:
         max_missing: float = 0.1,
         requests: Sequence[int] = (),
         receipts: bool = True,
+        all_ranks: bool = False,
     ) -> UnlearnResult:
         """Remove samples from the model that the Trainer's callback names.
 
@@ -83,6 +84,8 @@ class UnlearnLoop:
                 One retraining serves them all, and each gets its own receipt.
             receipts: False leaves the requests pending, so that a later call for another model
                 gives each of them one receipt for both.
+            all_ranks: Under DDP, divide the rows of each step of an approximate method among the
+                ranks. By default the first rank works alone.
 
         Returns:
             What was done, with the model to use from now on and the path of the receipt.
@@ -110,7 +113,7 @@ class UnlearnLoop:
             ids, subjects, unknown, dry_run, purge, list(requests), receipts, purge_remote
         )
         given: dict[str, Any] = {"given_module": model, "given": sources}
-        given |= {"findings": Findings(waive)}
+        given |= {"findings": Findings(waive), "all_ranks": all_ranks}
         given |= {"task": task, "forget": forget, "retain": retain, "check": check}
         given["max_missing"] = real_number("max_missing", max_missing, 0, 1)
         with modes_as_for_a_fit(tracker.module if model is None else model):

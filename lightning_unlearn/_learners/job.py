@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_unlearn._data.fit_data import FitData
 from lightning_unlearn._data.loaders import is_stream, offered_indices
+from lightning_unlearn._learners.layers import build_layers
 from lightning_unlearn._learners.random_state import BUILT, recorded_random
 from lightning_unlearn._learners.tracker import Tracker
 from lightning_unlearn._lightning.internals import attach
@@ -47,6 +48,7 @@ class Job:
         check: Whether to compare objects that were built anew with the record.
         max_missing: The share of the recorded rows that may have vanished without a request.
         ensemble: What the module answered with when the call began, if it was sharded.
+        all_ranks: Whether the ranks share an approximate method's gradients.
     """
 
     trainer: Trainer
@@ -64,6 +66,7 @@ class Job:
     check: bool = True
     max_missing: float = 0.1
     ensemble: Any = None
+    all_ranks: bool = False
 
     def __post_init__(self) -> None:
         require_supported_strategy(self.trainer)
@@ -151,11 +154,14 @@ class Job:
         return module
 
     def _build(self, module: Any) -> None:
-        if not splits_weights(self.trainer):
-            module.configure_model()
-        elif self.model:
+        if splits_weights(self.trainer):
             # Without a record the job only reads the data, and no ranks are connected.
-            split_as_for_a_fit(self.trainer, module)
+            if self.model:
+                split_as_for_a_fit(self.trainer, module)
+        elif self.model:
+            build_layers(self.store, self.model, module)
+        else:
+            module.configure_model()
 
     @cached_property
     def val_loaders(self) -> Any:

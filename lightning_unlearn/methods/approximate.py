@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
@@ -55,6 +56,8 @@ class GuidedMethod(Method, ABC):
     guarantee = "approximate"
     needs_retain: ClassVar[bool] = True
     needs_classes: ClassVar[bool] = False
+    divides_rows: ClassVar[bool] = False
+    """Whether it takes its gradients from ``context.gradient_of``, which ranks can share."""
 
     _: KW_ONLY
     goal: Goal = "match_unseen"
@@ -269,6 +272,8 @@ class LossMethod(StepMethod):
             gradient, so that a ``step_size`` is a learning rate.
     """
 
+    divides_rows = True
+
     _: KW_ONLY
     optimizer: Literal["adam", "sgd"] = "adam"
 
@@ -286,4 +291,5 @@ class LossMethod(StepMethod):
 
     def directions(self, context: Context, monitor: Monitor) -> Direction:
         shaped = self.new_adam() if self.optimizer == "adam" else dict
-        return lambda forget, retain: shaped(context.gradient(self.loss(context, forget, retain)))
+        loss = partial(self.loss, context)
+        return lambda forget, retain: shaped(context.gradient_of(loss, forget, retain))

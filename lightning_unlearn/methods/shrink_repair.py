@@ -1,6 +1,7 @@
 """Shrink and repair, after the warm start of Ash and Adams (arXiv 1910.08475)."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import nn
 
 from lightning_unlearn._runtime.patches import patched
 from lightning_unlearn.errors import UnlearnError
-from lightning_unlearn.functional.batches import count_rows
+from lightning_unlearn.functional.batches import Batch, count_rows
 from lightning_unlearn.functional.gradients import keeping_modes
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.monitor import Assessment, Monitor
@@ -45,6 +46,7 @@ class ShrinkRepair(GuidedMethod):
     """
 
     name = "shrink_repair"
+    divides_rows = True
 
     keep: float = 0.2
     epochs: float = 4.0
@@ -112,16 +114,22 @@ def _shrink_and_repair(context: Context, keep: float, rate: float, steps: int) -
     )
     shrunken = _in_layers_with_a_matrix(context.model)
     weights.set({n: values[n] * (keep if p in shrunken else 1) for n, p in parameters.items()})
+    latest: deque[torch.Tensor] = deque(maxlen=1)
+
+    def noted_loss(batch: Batch) -> torch.Tensor:
+        loss = context.loss(batch)
+        latest.append(loss.detach())
+        return loss
+
     with _training(context.model):
         for step, batch in enumerate(islice(context.retain.endless(), steps), 1):
-            loss = context.loss(batch)
-            for name, part in context.gradient(loss).items():
+            for name, part in context.gradient_of(noted_loss, batch).items():
                 values[name].grad = torch.empty_like(values[name]).copy_(part)
             optimizer.step()
             schedule.step()
             weights.set(values)
             if step % _LOGGED_EVERY == 0:
-                context.log({"retain_loss": float(loss.detach())}, step)
+                context.log({"retain_loss": float(latest[0])}, step)
 
 
 def _is_mostly_trainable(model: nn.Module) -> bool:

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from lightning_unlearn import UnlearnError, load, weights_hash
+from lightning_unlearn.methods import GradientAscent
+from tests.models import trainer
 from tests.processes import split_checks as checks
 from tests.processes.ranks import on_ranks
-from tests.processes.split_models import Splitting
+from tests.processes.split_models import Splitting, Tower, data
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +21,19 @@ def all_of(split, *names):
 def test_fsdp2():
     names = ["a_fit_and_its_requests", "a_resumed_fit", "refusals", "few_tensors_are_whole"]
     on_ranks(2, all_of, Splitting("fsdp2"), *names)
+
+    # One process can then treat the model, without the hook that would split it.
+    class Unguarded(Tower):
+        def configure_model(self):
+            self.device_mesh["data_parallel"]
+
+    alone, (train, _) = trainer(checks.tracking()), data()
+    given = {"model": Unguarded(), "train_dataloaders": train}
+    with pytest.raises(UnlearnError, match="processes is 1 but was 2"):
+        alone.unlearn([1], **given)
+    method = GradientAscent(goal=None, max_steps=1, max_utility_drop=None)
+    result = alone.unlearn([1], method=method, **given)
+    assert weights_hash(load("store", Unguarded())) == result.weights_after != result.weights_before
 
 
 def test_fsdp1():

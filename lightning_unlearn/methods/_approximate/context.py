@@ -114,6 +114,7 @@ class Context:
         )
         self.held_out = None if held_out is None else SampleSet("held-out", held_out, self.place)
         self.outcome = Outcome()
+        self.team: Any = None
         self._start: dict[Tensor, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
         self._kept_apart = False
@@ -216,6 +217,21 @@ class Context:
             UnlearnError: If the loss is not one number, or has no gradient.
         """
         return gradient(loss, self.parameters)
+
+    def gradient_of(self, loss: Callable[..., Tensor], *batches: Batch) -> Vector:
+        """Take a loss and differentiate it. With ``all_ranks=True`` the ranks divide the rows.
+
+        Args:
+            loss: From the batches to a mean over their rows.
+            *batches: On the model's device. One may be None.
+
+        Returns:
+            The gradient of each trainable parameter, by name.
+        """
+        if self.team is None:
+            return self.gradient(loss(*batches))
+        shared: Vector = self.team.gradient_of(loss, batches)
+        return shared
 
     @contextmanager
     def original(self) -> Iterator[None]:

@@ -44,6 +44,11 @@ class UntrackedUpdate(ApproximateUpdate):
     def weights_for(self, share: Share) -> None:
         return None
 
+    def run(self, request: int) -> Model | None:
+        draft = super().run(request)
+        self._published = draft is not None
+        return draft
+
     def execute(self, request: int) -> Model | None:
         job, store = self.job, self.job.store
         if job.model is None:
@@ -65,7 +70,6 @@ class UntrackedUpdate(ApproximateUpdate):
         self.service.notes.append(
             "The model was not tracked, so copies of its earlier weights cannot be listed."
         )
-        self._published = True
         return draft
 
     def adopt(self, model: Model) -> nn.Module:

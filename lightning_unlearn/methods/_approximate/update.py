@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from lightning_unlearn.methods._approximate.progress import reporting, summarise
 from lightning_unlearn.methods._approximate.requested_rows import RequestedRows
 from lightning_unlearn.methods._approximate.selection import Share
 from lightning_unlearn.methods._approximate.suitability import require_suitable
+from lightning_unlearn.methods._approximate.team import Team
 from lightning_unlearn.methods._update import MethodUpdate
 from lightning_unlearn.methods.approximate import GuidedMethod
 from lightning_unlearn.requests import LifeCycle
@@ -75,6 +76,11 @@ class ApproximateUpdate(MethodUpdate):
 
     def check(self) -> None:
         job, service = self.job, self.service
+        if job.all_ranks and not self.method.divides_rows:
+            job.findings.refuse(
+                f"{service.method!r} cannot divide its work among ranks. Leave all_ranks out, or "
+                "use a method that steps on a loss, such as 'neggrad_plus' or 'shrink_repair'."
+            )
         with job.findings.collecting():
             check_adapters(job, adds_lora=bool(getattr(self.method, "lora_rank", None)))
             if self.method.trusts_base:
@@ -95,7 +101,29 @@ class ApproximateUpdate(MethodUpdate):
         return 0
 
     def run(self, request: int) -> Model | None:
-        return self.on_its_ranks(partial(self.execute, request))
+        ranks, execute = ranks_of(self.job.store), partial(self.execute, request)
+        if not self._is_shared:
+            return self.on_its_ranks(execute)
+        # Whatever fails here fails before any rank waits for another's gradient.
+        ranks.each(ranks.alone()(lambda: self._contexts))
+        draft = ranks.each(ranks.alone()(execute if ranks.is_first else self._help))
+        self.service.details["ranks"] = ranks.size
+        return ranks.lead(lambda: draft)
+
+    @property
+    def _is_shared(self) -> bool:
+        return self.job.all_ranks and ranks_of(self.job.store).size > 1
+
+    def _help(self) -> None:
+        """On another rank than the first, which records, reports and keeps the weights."""
+        for share, context in self._contexts:
+            with self._in_place(share, copy=True):
+                if not self._run_method(context).met:
+                    break
+
+    def _run_method(self, context: Context) -> Outcome:
+        with Team(context, self.method.seed).working() if self._is_shared else nullcontext():
+            return self.method.run(context)
 
     def execute(self, request: int) -> Model | None:
         job, service = self.job, self.service
@@ -106,7 +134,7 @@ class ApproximateUpdate(MethodUpdate):
             shown = reporting(job.trainer, context, service.method, share.shard)
             # The module gets the new weights only when they are published.
             with self._in_place(share, copy=True), shown:
-                outcomes[share.shard] = self.method.run(context)
+                outcomes[share.shard] = self._run_method(context)
                 merge_adapters(job, context)
                 if not outcomes[share.shard].met:
                     break
