@@ -71,7 +71,8 @@ class Convertible:
     def converted(self, name: str, conversion: Conversion) -> Any:
         """None if the result has no such tensor, or the merge cannot be worked out."""
         own = self.merged.get(name, "") if conversion.merged else name
-        if not is_plain(value := self.state.get(own)):
+        value: Any = self.state.get(own)
+        if not is_plain(value):
             return value
         if conversion.merged:
             if (products := products_for(own, self.state, self._adapters)) is None:
@@ -93,7 +94,8 @@ def converted_sources(
     """
     if not (members := list(member_states(store, model))):
         return {}
-    parent, sources = Convertible(store, model), {}
+    parent = Convertible(store, model)
+    sources: dict[str, Source] = {}
     is_ensemble = members[0][1].keys() != parent.state.keys()
     inherited = model.recipe.get("inherited", {}).keys()
     for place, (_, state, changed) in enumerate(members):
