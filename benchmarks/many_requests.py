@@ -1,9 +1,9 @@
 """Whether requests stay quick: python benchmarks/many_requests.py [--requests 1000].
 
 A tiny network, in 10 shards of 2 slices on 20,000 rows, serves one request after another, each for
-one id. The retraining is short on purpose, so that the store's own work shows. A copy of the store
-is kept from before the 20th request. In the end both serve the same further ids in turn, so that
-they do the same work on an equally busy machine.
+one id. The retraining is short on purpose, so that the store's own work shows. A second store
+stops before its 20th request. In the end both serve the same further ids in turn, so that they do
+the same work on an equally busy machine.
 """
 
 import argparse
@@ -62,16 +62,22 @@ class Project:
         return 1e3 * (time.process_time() - started)
 
 
-def measure(folder: Path, count: int) -> None:
-    rows = np.random.default_rng(0).permutation(ROWS).tolist()
-    old = Project(folder / "old")
-    old.trainer.fit(old.model, old.loader)
-    for number in range(1, count):
-        if number == EARLY:
-            shutil.copytree(old.store, folder / "young")
-        old.request(rows.pop())
-    young = Project(folder / "young")
-    times = np.array([[young.request(row), old.request(row)] for row in rows[:TURNS]])
+def serve(store: Path, rows: list[int]) -> None:
+    """A request for each of the rows. A store that was kept goes on from where it was."""
+    project = Project(store)
+    if not store.exists():
+        project.trainer.fit(project.model, project.loader)
+    for row in rows[len(Store(store).records.requests) :]:
+        project.request(row)
+
+
+def measure(folder: Path, kept: Path, count: int) -> None:
+    rows = np.random.default_rng(0).permutation(ROWS).tolist()[::-1]
+    for name, number in (("young", EARLY), ("old", count)):
+        serve(kept / name, rows[: number - 1])
+    copies = shutil.copytree(kept, folder / "copies")
+    young, old = Project(copies / "young"), Project(copies / "old")
+    times = np.array([[young.request(row), old.request(row)] for row in rows[ROWS // 2 :][:TURNS]])
     medians = np.median(times, axis=0)
     for project, number, (clock, cpu) in zip((young, old), (EARLY, count), medians, strict=True):
         opening = statistics.median(project.opening() for _ in range(5))
@@ -86,15 +92,15 @@ def measure(folder: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--keep", type=Path, help="A new folder in which to leave the stores.")
+    parser.add_argument("--keep", type=Path, help="A folder that keeps the stores for another run.")
     options = parser.parse_args()
-    if options.requests <= EARLY:
-        parser.error(f"--requests must be more than {EARLY}.")
+    if not EARLY < options.requests <= ROWS // 2:
+        parser.error(f"--requests must be more than {EARLY}, and at most {ROWS // 2}.")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        measure(options.keep or Path(folder), options.requests)
+        measure(Path(folder), options.keep or Path(folder, "kept"), options.requests)
 
 
 if __name__ == "__main__":

@@ -192,7 +192,7 @@ class LifeCycle(Scope):
                 return
 
     def _drop_drafts(self, resumable_by: int | None = None) -> None:
-        for model in list(self.store.records.models.values()):
+        for model in list(self.store.records.unended.values()):
             is_resumable = PROGRESS in model.files and model.request == resumable_by
             if model.state == "draft" and not is_resumable:
                 self.store.recording.drop(model)

@@ -29,15 +29,15 @@ def split_by_effect(
 
     A retraining leaves out every erased row, so it also serves requests that nobody named.
     """
-    queue, numbers = store.queue, {record.id for record in named}
-    others = [
-        record
-        for record in store.records.requests.values()
-        if not (record.id in numbers or record.cancelled or queue.was_readmitted(record))
-    ]
-    if not version.replaces or (len(named) == 1 and not others):
+    if not version.replaces:
         return list(named), []
-    old, claims = store.lineage.model(version.replaces), store.erasures.claims([*named, *others])
+    queue, numbers = store.queue, {record.id for record in named}
+    old, in_force = store.lineage.model(version.replaces), store.erasures.in_force()
+    reached = in_force.on(store.lineage.held(old, in_force.erased, "exact"))
+    others = [r for r in map(queue.find, sorted(reached - numbers)) if not queue.was_readmitted(r)]
+    if len(named) == 1 and not others:
+        return list(named), []
+    claims = store.erasures.claims([*named, *others])
     before = queue.held_in(old, claims, "exact") | queue.in_doubt(old, named)
     after = queue.held_in(version, claims, "exact") | queue.in_doubt(version, others)
     # Only a recipe's fit knows all that it was given. Any row may have reached another's scaler.

@@ -82,6 +82,15 @@ class Claims:
         """The requests that cover some of the sorted ``samples``."""
         return set(self.requests[contains(samples, self.samples)].tolist())
 
+    def joined(self, other: "Claims") -> "Claims":
+        return Claims(
+            [*self.records, *other.records],
+            Erased.combined([self.erased, other.erased]),
+            np.concatenate([self.requests, other.requests]),
+            np.concatenate([self.samples, other.samples]),
+            Counter({**self.unknown, **other.unknown}),
+        )
+
     def counts(self) -> Counter[int]:
         """How many samples each request covers."""
         numbers, counts = np.unique(
@@ -96,9 +105,13 @@ class Erasures:
     def __init__(self, journal: Journal, registry: Registry) -> None:
         self._journal = journal
         self._registry = registry
-        self._all: tuple[object, list[tuple[int, str, str]], Erased] | None = None
+        self._all: tuple[object, list[tuple[int, str, str]], Claims] | None = None
 
     def all(self) -> Erased:
+        return self.in_force().erased
+
+    def in_force(self) -> Claims:
+        """Of all requests that are not cancelled. Only those that are new are looked up."""
         records = self._journal.records
         requests = [request for request in records.requests.values() if not request.cancelled]
         # Blobs are named by their content, so this covers all that the answer depends on.
@@ -106,9 +119,9 @@ class Erasures:
         tokens = [*records.tokens["sample"], *records.tokens["subject"]]
         state = (tokens, list(records.readmissions), [*records.links, *records.packs])
         if self._all is None or self._all[0] != state or named[: len(self._all[1])] != self._all[1]:
-            self._all = state, named, self.claims(requests).erased
+            self._all = state, named, self.claims(requests)
         elif later := requests[len(self._all[1]) :]:
-            self._all = state, named, Erased.combined([self._all[2], self.claims(later).erased])
+            self._all = state, named, self._all[2].joined(self.claims(later))
         return self._all[2]
 
     def of(self, request: RequestRecord) -> Erased:

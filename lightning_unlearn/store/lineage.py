@@ -30,7 +30,7 @@ class Lineage:
 
     def live(self) -> list[Model]:
         """Current models, earlier fits that are not retired, and unfinished fits."""
-        return [model for model in self._journal.records.models.values() if model.live]
+        return [model for model in self._journal.records.unended.values() if model.live]
 
     def find(self, label: str) -> Model | None:
         """A name's current model, else its latest unfinished fit; ``name@2`` is its second fit."""

@@ -178,6 +178,8 @@ class Records:
     packs: list[str] = field(default_factory=list)
     runs: dict[int, RunRecord] = field(default_factory=dict)
     models: dict[int, Model] = field(default_factory=dict)
+    unended: dict[int, Model] = field(default_factory=dict)
+    """The live models and the drafts, which are few however many versions there have been."""
     sightings: list[Sighting] = field(default_factory=list)
     artifacts: dict[int, Artifact] = field(default_factory=dict)
     requests: dict[int, RequestRecord] = field(default_factory=dict)
@@ -200,7 +202,8 @@ class Records:
             case "samples.packed":
                 self.packs.append(data["blob"])
             case "model.begun":
-                self.models[data["id"]] = Model(began=entry.time, **data)
+                model = Model(began=entry.time, **data)
+                self.models[model.id] = self.unended[model.id] = model
             case "model.amended":
                 model = self.models[data["model"]]
                 model.recipe.update(data.get("recipe", {}))
@@ -266,7 +269,7 @@ class Records:
         before = self.models[model.replaces] if model.replaces else None
         rivals = [
             other
-            for other in self.models.values()
+            for other in self.unended.values()
             if other.name == model.name and other.state == "current" and other is not before
         ]
         stays_earlier = model.state == "draft" and before and (rivals or before.state == "earlier")
@@ -276,11 +279,13 @@ class Records:
                 self._end(before, "replaced", time)
             before = self.models[before.replaces] if before.replaces else None
         model.weights, model.published = weights, time
+        # A fit may be retired while it runs, and still finish.
+        self.unended = dict(sorted((self.unended | {model.id: model}).items()))
         model.state = "earlier" if stays_earlier else "current"
         for rival in rivals:
             if rival.state == "current" and not stays_earlier:
                 rival.state = "earlier"
 
-    @staticmethod
-    def _end(model: Model, state: ModelState, time: str) -> None:
+    def _end(self, model: Model, state: ModelState, time: str) -> None:
+        self.unended.pop(model.id, None)
         model.state, model.files, model.ended = state, {}, time

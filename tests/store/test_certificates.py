@@ -77,6 +77,7 @@ def test_it_says_erased_only_once_no_model_holds_the_person(store):
     assert [issue(store, name)[0]["outcome"] for name in (ANN, BOB)] == ["readmitted", "erased"]
 
 
+@in_a_folder
 def test_it_does_not_say_erased_of_what_was_never_there_or_only_reduced(store):
     retrain(store, "base", None, "approximate")
     store.retire("tuned")
@@ -89,6 +90,7 @@ def test_it_does_not_say_erased_of_what_was_never_there_or_only_reduced(store):
     assert issue(store, CAT)[0]["outcome"] == "unknown"
 
 
+@in_a_folder
 def test_it_shows_nothing_of_anyone_else(store):
     for name in ("base", "tuned"):
         retrain(store, name)

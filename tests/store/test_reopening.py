@@ -54,6 +54,9 @@ def test_erasures_and_versions_are_those_that_a_new_process_finds(store):
             store.record([row], ticket=step)
         anew = Store("store")
         assert store.erasures.all().same_as(anew.erasures.all())
+        ours, theirs = (each.erasures.in_force() for each in (store, anew))
+        assert ours.counts() == theirs.counts() and ours.unknown == theirs.unknown
+        assert store.lineage.live() == [m for m in anew.records.models.values() if m.live]
         assert {store.lineage.latest(m).id for m in store.records.models.values()} == {
             anew.lineage.require("model").id
         }

@@ -226,6 +226,7 @@ def test_a_store_is_copied_there_and_back(remote, monkeypatch):
         assert files_in(name) == before
 
 
+@pytest.mark.exhaustive
 def test_an_mpu_round_is_applied_on_another_machine(remote):
     tiny = pytest.importorskip("tests.mpu.tiny")
     from lightning_unlearn.mpu import MPUServer
