@@ -66,6 +66,7 @@ nav:
       - store.md
       - remote-store.md
       - copies.md
+      - scale.md
       - faults.md
       - processes.md
       - fsdp.md
