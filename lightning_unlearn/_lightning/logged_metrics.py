@@ -54,7 +54,11 @@ def logged_metrics(model: nn.Module, step: str, batches: Iterable[Batch]) -> dic
         for index, batch in enumerate(batches):
             rows = count_rows(batch)
             run_step(model, step, batch, index)
-        computed = {name: m.compute() for name, m in metrics.items() if m.update_called}
+        computed = {
+            name: metric.compute()
+            for name, metric in metrics.items()
+            if any(part.update_called for part in _metrics_in(metric))
+        }
     means = {name: fmean(values[name], weights[name]) for name in values}
     return means | {name: float(value) for name, value in _flat(computed) if _is_number(value)}
 
@@ -89,19 +93,27 @@ def _on_copied_attributes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _with_fresh_metrics(model: nn.Module) -> Iterator[dict[str, Metric]]:
-    """Swap each TorchMetric for an empty copy that never waits for other ranks."""
+def _with_fresh_metrics(model: nn.Module) -> Iterator[dict[str, Metric | MetricCollection]]:
+    """Swap each TorchMetric for an empty copy that never waits for other ranks.
+
+    A collection stays whole, because only it knows which of its members share their state.
+    """
+    fresh: dict[str, Metric | MetricCollection] = {}
     with ExitStack() as stack:
-        holders = [model]
-        for holder in holders:
+        holders = [("", model)]
+        for path, holder in holders:
             for name, child in list(holder.named_children()):
                 if isinstance(child, Metric | MetricCollection):
                     stack.callback(setattr, holder, name, child)
-                    setattr(holder, name, fresh := child.clone())
-                    fresh.reset()
+                    fresh[path + name] = child.clone()
+                    fresh[path + name].reset()
+                    setattr(holder, name, fresh[path + name])
                 else:
-                    holders.append(child)
-        metrics = {name: m for name, m in model.named_modules() if isinstance(m, Metric)}
-        for metric in metrics.values():
-            stack.enter_context(patched(metric, distributed_available_fn=bool))
-        yield metrics
+                    holders.append((f"{path}{name}.", child))
+        for metric in _metrics_in(model):
+            stack.enter_context(patched(metric, distributed_available_fn=lambda: False))
+        yield fresh
+
+
+def _metrics_in(module: nn.Module) -> list[Metric]:
+    return [part for part in module.modules() if isinstance(part, Metric)]

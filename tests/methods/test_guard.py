@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import f1_score, recall_score
 from torch import nn
-from torchmetrics import AUROC
+from torchmetrics import AUROC, F1Score, MetricCollection, Recall
 
 from lightning_unlearn import UnlearnError, UnlearnLoop, weights_hash
+from lightning_unlearn._lightning.logged_metrics import logged_metrics
 from lightning_unlearn.methods import Context, Method, NegGradPlus, resolve_method
 from lightning_unlearn.methods._approximate.scorer import Scorer
 from tests.methods.kinds import Module, cross_entropy, trained
@@ -146,6 +148,23 @@ def test_the_modules_own_metrics_count_and_taking_them_leaves_no_trace(by_metric
     assert model.auc is metric and not metric.update_called
     assert model.batches == 0 and not hasattr(model, "last")
     assert Path("predictions.txt").read_text() == "old"
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_every_member_of_a_collection_is_taken_over_all_batches(used_before):
+    class Scored(Module):
+        def validation_step(self, batch):
+            self.scores.update(*batch)
+            self.log_dict(self.scores)
+
+    said, labels = torch.randint(2, (2, 90), generator=torch.Generator().manual_seed(0))
+    model = Scored(nn.Identity(), None)
+    model.scores = MetricCollection({"f1": F1Score("binary"), "recall": Recall("binary")})
+    if used_before:
+        model.scores.update(labels, labels)
+    batches = zip(said.split(40), labels.split(40), strict=True)
+    expected = {"scores f1": f1_score(labels, said), "scores recall": recall_score(labels, said)}
+    assert logged_metrics(model, "validation_step", batches) == pytest.approx(expected)
 
 
 def test_the_modules_own_loss_counts_where_accuracy_says_nothing():
