@@ -68,6 +68,12 @@ def test_a_few_samples_get_the_losses_of_unseen_ones(name, forget, trained):
     assert after.max() < unseen.max()
 
 
+@pytest.mark.parametrize("forget", [[7], [1, 2, 3], range(20)], ids=len)
+def test_a_repair_leaves_a_few_samples_no_better_known_than_unseen_ones(forget, trained):
+    assert resolve_method("shrink_repair").run(context(trained, forget)).met
+    assert (losses(trained, UNSEEN)[:, None] < losses(trained, forget)).float().mean() > 0.4
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_reaching_the_losses_of_unseen_ones_does_not_hang_on_rounding(seed):
     model = fit_with_other_rounding(seed)
