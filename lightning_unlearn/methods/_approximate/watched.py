@@ -14,6 +14,7 @@ from lightning_unlearn.methods._approximate.sets import SampleSet
 _WATCHED = 2000
 _WATCHED_IF_COSTLY = 256
 _ENOUGH_OF_A_CLASS = 100
+_MOST_GROUPS = 100
 _SEARCHED = 20_000
 _SURELY_NO_CHANCE = 25
 """A class with fewer erased samples may be missing from a part of the retained data by chance."""
@@ -83,7 +84,7 @@ def losses_of_like_batches(
             for batch in unseen
             for start in range(0, count_rows(batch) - size + 1, size)
         ]
-        medians[size] = scorer.roughly(groups[:_ENOUGH_OF_A_CLASS]).loss.nanmedian()
+        medians[size] = scorer.roughly(groups[:_MOST_GROUPS]).loss.nanmedian()
     return torch.cat([medians[size].expand(size) for size in sizes])
 
 
@@ -96,9 +97,11 @@ def _of_rare_classes(
     classes = torch.cat([scores.present(), also]).unique()
     counts = scores.have(classes).sum(0)
     is_rare = counts < min(_ENOUGH_OF_A_CLASS, len(scores) / len(classes) / 2)
-    classes, counts, found = classes[is_rare], counts[is_rare], []
+    classes, counts = classes[is_rare], counts[is_rare]
+    found: list[Batch] = []
     for batch in rest:
-        if (counts >= _ENOUGH_OF_A_CLASS).all() or sum(map(count_rows, found)) >= _WATCHED:
+        added = sum(count_rows(each) for each in found)
+        if (counts >= _ENOUGH_OF_A_CLASS).all() or added >= _WATCHED:
             break
         members = scorer.score([batch]).have(classes) & (counts < _ENOUGH_OF_A_CLASS)
         found += rows_where([batch], members.any(1))
