@@ -48,7 +48,7 @@ class Handle:
                 f"{title} gave a {type(self.setup.model).__name__} as the Setup's model. "
                 "Give a LightningModule."
             )
-        if tracker_of(trainer) is None:
+        if tracker_of(self.setup.trainer) is None:
             raise UnlearnError(
                 f"{title} has a Trainer that records nothing. Give it "
                 "LineageCallback(run.store, ids=...) or SISACallback(run.store, ...)."

@@ -16,7 +16,8 @@ def merged(model: nn.Module, start: State, adapters: Sequence[State]) -> State:
     Tensors that are no such factors are averaged. ``model`` only says which are.
     """
     names = dict.fromkeys(name for adapter in adapters for name in adapter)
-    each = {name: [adapter.get(name, start[name]) for adapter in adapters] for name in names}
+    whole = [start | adapter for adapter in adapters]
+    each = {name: [own[name] for own in whole] for name in names}
     state = {}
     for down, up in _factor_pairs(model) if len(adapters) > 1 else ():
         if down in each and up in each:

@@ -81,10 +81,9 @@ class TrainerShards(Shards):
         self.fit_data, self.erased, self._ranks = fit_data, erased, ranks_of(fit_data.store)
         self.contents = AdapterContents(AsLightning(self._model), start, "mean", None)
         args = self._trainer.args
-        self.children: Any = _Folders(Path(str(args.output_dir)), label)
-        self._data = StageData(
-            self.children, Sources(), fit_data, erased, start, do_nothing, self._reads
-        )
+        folders: Any = _Folders(Path(str(args.output_dir)), label)
+        self.children: Any = folders
+        self._data = StageData(folders, Sources(), fit_data, erased, start, do_nothing, self._reads)
         self.batch_size, self.sampling = batch_size_of(args), Sampling()
         self.length = length_of(args, sharding)
         self._take_rows()

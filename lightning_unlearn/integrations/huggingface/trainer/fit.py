@@ -164,8 +164,8 @@ class TrainerFit:
         if self._trainer.model_init is not None:
             # It seeds the generators again, and a retraining does not call it.
             self._random["global"] = self._random[FIT_START]
-        _, *others = self._ranks.gather(self._random | {OTHER_RANKS: []})
-        self._random[OTHER_RANKS] = others
+        own: dict[str, Any] = self._random | {OTHER_RANKS: []}
+        self._random[OTHER_RANKS] = self._ranks.gather(own)[1:]
         if self._run is None:
             self.model, self._run = self._ranks.lead(self._record_start)
         elif START in self.model.files and len(self.model.runs) == 1 and self._ranks.is_first:

@@ -47,7 +47,7 @@ def check_own_loaders(trainer: Trainer) -> list[str]:
 
 
 @contextmanager
-def attributes_kept(trainer: Trainer) -> Iterator[None]:
+def attributes_kept(trainer: object) -> Iterator[None]:
     """For a look at what a Trainer would do, which may fill its caches."""
     before = dict(vars(trainer))
     try:
