@@ -1,6 +1,6 @@
 """The YOLO integration: requests on BCCD, and versions of 100,000 generated images.
 
-    python benchmarks/yolo.py requests     # five trainings, four of them of about three minutes
+    python benchmarks/yolo.py requests     # five trainings, four of them of three to four minutes
     python benchmarks/yolo.py lookalikes
     python benchmarks/yolo.py copies
     python benchmarks/yolo.py versions
