@@ -25,7 +25,7 @@ from lightning_unlearn._learners.binding.outputs import (
     map_together,
 )
 from lightning_unlearn._runtime.internals import mode_lifted
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, warn
 
 _PRODUCTS = frozenset(
     {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "addmm"}
@@ -64,7 +64,7 @@ class MemberWeights(Tensor):
     def __deepcopy__(self, memo: Any) -> "MemberWeights":
         return MemberWeights(copy.deepcopy(self.ensemble, memo), self.path)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.path} of each of {len(self.ensemble.members)} members>"
 
     def each(self) -> list[Tensor]:
@@ -78,6 +78,14 @@ class MemberWeights(Tensor):
         weights = next(t for t in _tensors_in(args, kwargs or {}) if isinstance(t, cls))
         if _name_of(func) in _FACTS:
             return func(weights.each()[0], *args[1:], **kwargs or {})
+        is_write = _name_of(func) in ("copy_", "fill_", "zero_") and args[0] is weights
+        if is_write and not isinstance(weights.each()[0], torch.nn.Parameter):
+            # A callback that calibrates a buffer has done so in each shard's own fit already.
+            warn(
+                f"Writing to {weights.path!r} after SISA changes nothing, since each member has "
+                "its own. To change those, write to each of model.members."
+            )
+            return weights
         raise no_single_weights(weights.ensemble, weights.path)
 
 
