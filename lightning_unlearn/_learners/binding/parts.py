@@ -56,8 +56,9 @@ class Parts:
     def take_over(self, part: nn.Module, path: str) -> None:
         """Turn an untrained layer into a stand-in, for whoever still holds a reference to it."""
         original = type(part), dict(vars(part))
-        vars(part).clear()
+        # In this order, since audit hooks are shown the layer as its class changes.
         _set_class(part, StandIn)
+        vars(part).clear()
         StandIn.__init__(part, self, path, original)  # type: ignore[arg-type]
         self._stand_ins[path] = part  # type: ignore[assignment]
 
@@ -201,8 +202,8 @@ class StandIn:
 def give_back(stand_in: Any) -> None:
     """Undo ``Parts.take_over``."""
     kind, attributes = vars(stand_in)["_original"]
-    vars(stand_in).clear()
     _set_class(stand_in, kind)
+    vars(stand_in).clear()
     vars(stand_in).update(attributes)
 
 
