@@ -204,11 +204,3 @@ def warn_changed(
     then, now = _shared_conditions(recorded, current)
     if changed := [name for name in now if now[name] != then[name]]:
         findings.doubt(f"The set-up differs from the recorded run's in {', '.join(changed)}.")
-
-
-def check_conditions(
-    recorded: Mapping[str, Any], current: Mapping[str, Any], findings: Findings
-) -> None:
-    """Compare two environments in what the program chose, leaving the machine aside."""
-    then, now = _shared_conditions(recorded, current)
-    warn_changed({_CONDITIONS: then}, {_CONDITIONS: now}, findings)
