@@ -23,6 +23,7 @@ from lightning_unlearn._weights.stored import (
 from lightning_unlearn.audit import Verification, verify
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.evaluation.batches import Samples
+from lightning_unlearn.federated.acceptance import Acceptance
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.local import LocalClients, LocalTraining, checked_loader
@@ -32,7 +33,6 @@ from lightning_unlearn.federated.request import erase, retrained_state
 from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Order, Round
 from lightning_unlearn.federated.site import RemovalMethod, Site
-from lightning_unlearn.federated.utility import UtilityGuard
 from lightning_unlearn.methods import Retrain
 from lightning_unlearn.requests import Erasure, Unknown, UnlearnResult
 from lightning_unlearn.requests.findings import Findings
@@ -145,6 +145,7 @@ class Federation:
         purge_remote: bool = False,
         waive: Collection[str] = (),
         on_round: OnRound | None = None,
+        forget: Samples | None = None,
         held_out: Samples | None = None,
         max_utility_drop: float | None = 0.05,
     ) -> UnlearnResult:
@@ -162,10 +163,12 @@ class Federation:
             purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule: ``"settings"``, or ``"rows"`` for absent clients.
             on_round: Called with each ``Round`` and a copy of the module with its weights.
+            forget: The leaving clients' samples, or some of them. An approximate method ends as
+                ``"target_missed"`` if the model still tells them from ``held_out``.
             held_out: The remaining clients' kind of samples, which no client trained on. An
                 approximate method that harms the model there ends as ``"target_missed"``.
             max_utility_drop: How much accuracy may be lost; for a model without accuracy, the
-                share of the way from its loss back to the untrained one's. ``None``: any.
+                share of the way from its loss to that of one that knows nothing. ``None``: any.
 
         Returns:
             What was done, at what cost, and the receipt's path. Unless it is a dry run, its
@@ -188,8 +191,8 @@ class Federation:
                 on_round(each, _with_weights(local, state))
 
         given = copied(state_of(self.model))
-        guard = UtilityGuard(held_out, max_utility_drop, _named(self.clients))
-        site = Site(history, self.name, local, local.new_module, given, check, guard, tell)
+        acceptance = Acceptance(forget, held_out, max_utility_drop, _named(self.clients))
+        site = Site(history, self.name, local, local.new_module, given, check, acceptance, tell)
         erasure = Erasure(
             subjects=clients,
             unknown=unknown,

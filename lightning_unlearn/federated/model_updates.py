@@ -27,7 +27,6 @@ _LIMITS = (
     "The record shows whose updates were averaged, not what each client trained on.",
     "Clients were sent earlier global models, and their copies are beyond the store's reach.",
 )
-_NO_GOAL = "The method has a fixed number of rounds, and nothing shows that the model forgot."
 
 
 class FederatedUpdate(ModelUpdate):
@@ -190,8 +189,7 @@ class Approximation(FederatedUpdate):
             numbers=numbers,
         )
         self.method.check(self.departure)
-        site.guard.check(self.departure)
-        self.findings.note(_NO_GOAL)
+        site.acceptance.check(self.departure)
         if self.replay.absent:
             self.findings.warn(
                 f"The rounds lack {counted(self.replay.absent, 'client')} that took part and did "
@@ -223,7 +221,7 @@ class Approximation(FederatedUpdate):
                 f"{self.service.method!r} left the weights as they were, so nothing was published "
                 "and the request is pending. Check the learning rate, or use another method."
             )
-        if not self.site.guard.allows(departure):
+        if not self.site.acceptance.allows(departure, self.service.metrics):
             self.progress.discard(self.draft)
             self.service.target_missed = True
             return None

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_unlearn._weights.hashes import State
+from lightning_unlearn.federated.acceptance import Acceptance
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.method import FederatedMethod
 from lightning_unlearn.federated.rounds import Clients, Round
-from lightning_unlearn.federated.utility import UtilityGuard
 from lightning_unlearn.methods import Retrain
 from lightning_unlearn.requests.findings import Findings
 from lightning_unlearn.store import Model
@@ -25,7 +25,7 @@ class Site:
         new_module: Builds the architecture, where the server has it.
         given: Starting weights for ``Retrain(start="given")``.
         check: Adds the site's own findings on the model and the method, when there is work to do.
-        guard: Judges the harm that an approximate method did.
+        acceptance: Judges what an approximate method did.
         on_round: Is told of each round, with its weights.
     """
 
@@ -35,5 +35,5 @@ class Site:
     new_module: Callable[[], nn.Module] | None
     given: State | None
     check: Callable[[Model, RemovalMethod, Findings], None]
-    guard: UtilityGuard
+    acceptance: Acceptance
     on_round: Callable[[Round, State], object] | None = None

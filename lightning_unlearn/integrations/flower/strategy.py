@@ -24,6 +24,7 @@ from lightning_unlearn._weights.stored import (
 from lightning_unlearn.audit import Verification, verify
 from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.evaluation.batches import Samples
+from lightning_unlearn.federated.acceptance import Acceptance
 from lightning_unlearn.federated.fit import Fit
 from lightning_unlearn.federated.history import History
 from lightning_unlearn.federated.method import FederatedMethod
@@ -32,7 +33,6 @@ from lightning_unlearn.federated.request import erase, retrained_state
 from lightning_unlearn.federated.residuals import KEEPS_RESIDUALS
 from lightning_unlearn.federated.rounds import Order, Round, derived_seed
 from lightning_unlearn.federated.site import RemovalMethod, Site
-from lightning_unlearn.federated.utility import UtilityGuard
 from lightning_unlearn.integrations.flower.messages import to_arrays, to_state
 from lightning_unlearn.integrations.flower.remote import GridClients
 from lightning_unlearn.integrations.flower.roster import NAMELESS
@@ -173,6 +173,7 @@ class UnlearningFedAvg(FedAvg):
         purge_remote: bool = False,
         waive: Collection[str] = (),
         on_round: Callable[[Round, ArrayRecord], object] | None = None,
+        forget: Samples | None = None,
         held_out: Samples | None = None,
         max_utility_drop: float | None = 0.05,
     ) -> UnlearnResult:
@@ -191,6 +192,7 @@ class UnlearningFedAvg(FedAvg):
             purge_remote: Delete the recorded copies at URLs and in MLflow.
             waive: Checks to overrule, such as ``"rows"`` for clients that are offline.
             on_round: Called with each ``Round`` and its weights.
+            forget: As for ``Federation.unlearn``.
             held_out: As for ``Federation.unlearn``. The server scores it with ``model``.
             max_utility_drop: As for ``Federation.unlearn``.
 
@@ -224,7 +226,7 @@ class UnlearningFedAvg(FedAvg):
             new_module=None if model is None else partial(copy_of, model),
             given=None if model is None else to_state(to_arrays(model.state_dict())),
             check=check,
-            guard=UtilityGuard(held_out, max_utility_drop),
+            acceptance=Acceptance(forget, held_out, max_utility_drop),
             on_round=on_round and (lambda each, state: on_round(each, to_arrays(state))),
         )
         erasure = Erasure(

@@ -65,8 +65,15 @@ class Monitor:
         first: The check of the starting weights.
     """
 
-    def __init__(self, context: Context, goal: Goal, max_utility_drop: float | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        goal: Goal,
+        max_utility_drop: float | None,
+        mend: str = "Allow more, keep more retain data",
+    ) -> None:
         self.goal, self._context, self._allowed = resolve_goal(goal), context, max_utility_drop
+        self._mend = mend
         self.forget = list(context.forget.read())
         source = context.held_out or (context.retain if context.has_retain else None)
         self._name = "held_out" if context.held_out else "retain"
@@ -230,7 +237,7 @@ class Monitor:
 
     def _with_mend(self, harm: str | None) -> str | None:
         name = self._name.replace("_", "-")
-        mend = "Allow more, keep more retain data, or use another method"
+        mend = f"{self._mend}, or use another method"
         if self._suppresses and not self.has_classes:
             mend += f". If the {name} set has samples of the suppressed kind, take those out"
         return harm and f"the {name} {harm}, beyond max_utility_drop={self._allowed}. {mend}"
