@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -227,3 +228,16 @@ def without_tying_views(model: nn.Module) -> Iterator[None]:
 def attention_of(config: object) -> str:
     """The kernel that a model's attention runs on, such as ``"sdpa"``."""
     return str(getattr(config, "_attn_implementation", None))
+
+
+def ignoring_in_uploads(pattern: str) -> AbstractContextManager[None]:
+    """A Trainer's pushes to the Hub leave out these files. It has no setting for that."""
+    module = import_module("transformers.trainer")
+    owner = module if hasattr(module, "upload_folder") else module.hf_api()
+    upload = owner.upload_folder
+
+    def without(**options: Any) -> Any:
+        ignored = [*(options.get("ignore_patterns") or ()), pattern]
+        return upload(**options | {"ignore_patterns": ignored})
+
+    return patched(owner, upload_folder=without)

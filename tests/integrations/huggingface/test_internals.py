@@ -1,7 +1,9 @@
 """What is relied on in transformers, PEFT and datasets. A failure names what an upgrade changed."""
 
+from importlib import import_module
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import torch
 import transformers
@@ -119,3 +121,15 @@ def test_map_can_be_spared_its_cache_and_the_hash_of_its_function():
         assert load_from_disk("rows").map(Function())[0]["n"] == 1
     assert not list(Path("rows").glob("cache-*"))
     assert not hashed, "map no longer names its result with update_fingerprint."
+
+
+def test_the_trainers_uploads_can_leave_files_out(monkeypatch):
+    sent, module = [], import_module("transformers.trainer")
+    owner = module if hasattr(module, "upload_folder") else module.hf_api()
+    monkeypatch.setitem(vars(owner), "upload_folder", lambda **options: sent.append(options))
+    trainer = build(store=None)
+    trainer.hub_model_id, trainer.push_in_progress = "us/bot", None
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with internals.ignoring_in_uploads("store/*"):
+        trainer.push_to_hub()
+    assert "store/*" in sent[0]["ignore_patterns"], "The Trainer uploads in another way."

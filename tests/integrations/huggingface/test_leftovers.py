@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, load_from_disk
+from huggingface_hub.utils import filter_repo_objects
 
 from lightning_unlearn import UnlearnError
 from lightning_unlearn.integrations.huggingface import (
@@ -98,12 +99,14 @@ def test_data_in_memory_says_that_its_files_were_not_searched():
 
 @pytest.fixture
 def uploads(monkeypatch):
-    """Stands in for the Hub, and lists the repositories that were sent something."""
+    """Stands in for the Hub, and lists each push's repository and files."""
     sent, done = [], Future()
     done.set_result(None)
 
-    def upload(api, *, repo_id, **options):
-        sent.append(repo_id)
+    def upload(api, *, repo_id, folder_path, ignore_patterns=None, **options):
+        files = [path.relative_to(folder_path) for path in Path(folder_path).rglob("*.*")]
+        names = filter_repo_objects(map(str, files), ignore_patterns=ignore_patterns)
+        sent.append((repo_id, {Path(name).name for name in names}))
         return done
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -122,17 +125,24 @@ def test_pushes_are_listed_and_a_request_pushes_nothing(uploads):
     trainer.push_to_hub()
     result = trainer.unlearn(subjects="ada", purge=True)
     assert result.leftovers == result.unpurgeable == ["hf://us/bot", "hf://us/release"]
-    assert uploads == ["us/bot", "us/release"] and "the history" in " ".join(result.notes)
+    assert [repository for repository, _ in uploads] == ["us/bot", "us/release"]
+    assert "the history" in " ".join(result.notes)
 
 
-def test_a_store_inside_the_pushed_folder_is_refused(uploads):
-    inside = {"callbacks": [HFLineageCallback(ids="id")], "hub_model_id": "us/bot"}
-    for act in (
-        plain(small(), ROWS, push_to_hub=True, **inside).train,
-        plain(small(), ROWS, **inside).push_to_hub,
-    ):
-        with pytest.raises(UnlearnError, match="keys must stay secret"):
-            act()
+@pytest.mark.parametrize("store", [None, "out/my [store]"])
+def test_a_store_inside_the_pushed_folder_stays_out_of_every_push(uploads, store):
+    pushing = {"push_to_hub": True, "hub_model_id": "us/bot", "save_strategy": "epoch"}
+    callback = HFLineageCallback(store, ids="id")
+    run(plain(small(), ROWS, callbacks=[callback], **pushing)).push_to_hub()
+    private = {"ledger.sqlite", "pseudonym.key"}
+    assert private <= {path.name for path in Path("out").rglob("*")} and len(uploads) > 1
+    assert all("model.safetensors" in files and not files & private for _, files in uploads)
+
+
+def test_a_store_that_is_the_pushed_folder_is_refused(uploads):
+    same = {"callbacks": [HFLineageCallback("out", ids="id")], "hub_model_id": "us/bot"}
+    with pytest.raises(UnlearnError, match="keys must stay secret"):
+        plain(small(), ROWS, **same).push_to_hub()
     assert uploads == []
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -185,8 +185,12 @@ class Attached:
     def _run(self, fit: TrainerFit, *args: Any, **kwargs: Any) -> Any:
         self.pristine.take()
         self.saves.before_training(fit.store)
+        pushes = self.trainer.args.push_to_hub
         try:
-            with self.recording(fit):
+            with (
+                self.saves.keeping_store_private() if pushes else nullcontext(),
+                self.recording(fit),
+            ):
                 return fit.run(partial(self._train, *args, **kwargs))
         finally:
             self.tracker.has_fitted |= fit.has_begun

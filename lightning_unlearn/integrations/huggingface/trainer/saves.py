@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import filecmp
+import glob
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn.errors import UnlearnError
 from lightning_unlearn.integrations.huggingface import model_cards
+from lightning_unlearn.integrations.huggingface.internals import ignoring_in_uploads
 from lightning_unlearn.integrations.huggingface.models import is_peft, model_of
 from lightning_unlearn.integrations.huggingface.saved_files import (
     Origins,
@@ -49,8 +52,6 @@ class Saves:
         return {"save_model": self.save_model, "push_to_hub": self.push_to_hub}
 
     def before_training(self, store: Store) -> None:
-        if self._trainer.args.push_to_hub:
-            self._refuse_uploading_store()
         model_cards.drop_quotes(model_of(self._trainer), store)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -73,12 +74,25 @@ class Saves:
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """It saves through ``save_model``, and then uploads all of ``output_dir``."""
-        self._refuse_uploading_store()
-        try:
-            return self.unrecorded["push_to_hub"](*args, **kwargs)
-        finally:
-            # An upload that failed may have sent some of the files.
-            self._record_push()
+        with self.keeping_store_private():
+            try:
+                return self.unrecorded["push_to_hub"](*args, **kwargs)
+            finally:
+                # An upload that failed may have sent some of the files.
+                self._record_push()
+
+    def keeping_store_private(self) -> AbstractContextManager[None]:
+        """By default the store lies in ``output_dir``, and its keys must stay secret."""
+        store = self._attached.folder.resolve()
+        output = Path(str(self._trainer.args.output_dir)).resolve()
+        if store == output:
+            raise UnlearnError(
+                f"Pushing to the Hub uploads all of {output}, which is the store, whose keys must "
+                "stay secret. Give output_dir or store= a folder of its own."
+            )
+        if not store.is_relative_to(output):
+            return nullcontext()
+        return ignoring_in_uploads(f"{glob.escape(store.relative_to(output).as_posix())}/*")
 
     def after_checkpoint(self) -> None:
         args, fit = self._trainer.args, self._attached.fit
@@ -119,12 +133,3 @@ class Saves:
             for origin in (*origins.proven, *origins.likely):
                 if origin.id not in known:
                     store.artifacts.add_location(place, origin.id)
-
-    def _refuse_uploading_store(self) -> None:
-        store, output = self._attached.folder, Path(str(self._trainer.args.output_dir)).resolve()
-        if isinstance(store, Path) and store.resolve().is_relative_to(output):
-            raise UnlearnError(
-                f"Pushing to the Hub uploads all of {output}, and with it the store at {store}, "
-                "whose keys must stay secret. Move the store out of output_dir, and pass its new "
-                "path as store=."
-            )
