@@ -35,7 +35,7 @@ from lightning_unlearn.sisa.recorded import (
 )
 from lightning_unlearn.sisa.restarts import Restart, clean_stages, kept_files, stages_by_shard
 from lightning_unlearn.sisa.shards import Shards
-from lightning_unlearn.sisa.single import SINGLE, trained_on
+from lightning_unlearn.sisa.single import SINGLE, distilling_seconds, trained_on
 from lightning_unlearn.sisa.step_check import StepReplay, Witness, choose_witnesses
 from lightning_unlearn.sisa.turns import expected_seconds
 from lightning_unlearn.store import Erased, Model, RunRecord
@@ -115,10 +115,11 @@ class ShardRedo(ComparedRedo):
         restarts = self._restarts
         seconds = expected_seconds(shards.turns(restarts), job.trained_runs)
         distilling = self._distilling()
+        further = distilling_seconds(job.store, job.record, distilling)
         return Cost(
             sum(restart.visits for restart in restarts) + distilling,
             [restart.plan.shard for restart in restarts],
-            None if seconds is None or distilling else seconds + closing,
+            None if seconds is None or further is None else seconds + further + closing,
         )
 
     def _distilling(self) -> int:

@@ -3,6 +3,7 @@
 It is a file of the ensemble's version. So it is published, traced and deleted with the members.
 """
 
+import time
 from dataclasses import asdict, dataclass
 from functools import reduce
 from typing import Any, Literal, get_args
@@ -22,6 +23,8 @@ from lightning_unlearn.store.numbers import Numbers, union
 
 SINGLE = "single"
 """The role of its file, and its key in a model's ``recipe`` and in a result's ``details``."""
+_PACE = "single-pace"
+"""The role of a file with the seconds that distilling took for each sample visit."""
 Way = Literal["average", "distil"]
 
 
@@ -58,17 +61,17 @@ class Single:
 
     def add_to(self, model: Model, shards: Shards, ensemble: Any) -> dict[str, Any]:
         """Make and store it on the first rank, and return what a receipt says of it."""
-        store = shards.store
+        store, visits = shards.store, self.visits(trained_on(shards.store, model))
 
         def make() -> str:
-            return save_single(store, model, self.state(shards, ensemble, model), shards.start)
+            began = time.perf_counter()
+            weights = save_single(store, model, self.state(shards, ensemble, model), shards.start)
+            if visits:
+                pace = (time.perf_counter() - began) / visits
+                store.recording.add_file(model, repr(pace).encode(), _PACE)
+            return weights
 
-        weights = ranks_of(store).lead(make)
-        return {
-            "way": self.way,
-            "weights": weights,
-            "visits": self.visits(trained_on(store, model)),
-        }
+        return {"way": self.way, "weights": ranks_of(store).lead(make), "visits": visits}
 
     def after_treatment(self, store: Store, draft: Model, ensemble: Any, start: Start) -> None:
         """An approximate method has changed the members, and the old file must not outlive them."""
@@ -81,6 +84,14 @@ class Single:
 
 def describe_single(single: Single | None) -> dict[str, Any]:
     return {SINGLE: asdict(single)} if single else {}
+
+
+def distilling_seconds(store: Store, model: Model, visits: int) -> float | None:
+    """At the pace of the last time. None if that is not on record."""
+    objects, digest = store.journal.objects, model.files.get(_PACE)
+    if not visits:
+        return 0.0
+    return visits * float(objects.get(digest)) if digest and objects.intact(digest) else None
 
 
 def trained_on(store: Store, model: Model) -> Numbers:

@@ -15,7 +15,7 @@ from lightning_unlearn.sisa.contents import ShardContents
 from lightning_unlearn.sisa.stage import Stage, StageDriver
 
 # A collection takes a tenth of a second, which only so many bytes of weights are worth.
-_MOST_LEFT_OVER = 2**25
+_MOST_LEFT_OVER = 2**26
 
 
 class StageModules:

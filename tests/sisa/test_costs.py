@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from lightning_unlearn import Store, verify, weights_hash
-from lightning_unlearn.sisa import shards, stage_modules
+from lightning_unlearn.sisa import shards, single, stage_modules
 from lightning_unlearn.sisa.plan import Batching, Sharding, ShardPlan
 from lightning_unlearn.sisa.restarts import Restart
 from lightning_unlearn.sisa.turns import turns_of
@@ -70,7 +70,8 @@ def test_tensors_that_are_gathered_train_as_rows_that_are_stacked():
     assert weights_hash(model) == fresh_hash(None, data=[loader(Rows(range(10, 60)))])
 
 
-def test_a_dry_run_foresees_the_time_from_the_recorded_stages(monkeypatch):
+@pytest.mark.parametrize("way", [None, "distil"])
+def test_a_dry_run_foresees_the_time_from_the_recorded_stages(monkeypatch, way):
     class Clock:
         """A row takes a second, and nothing else takes any time."""
 
@@ -82,7 +83,8 @@ def test_a_dry_run_foresees_the_time_from_the_recorded_stages(monkeypatch):
             return super().loss(batch)
 
     monkeypatch.setattr(shards, "time", Clock)
-    trainer = sharded()
+    monkeypatch.setattr(single, "time", Clock)
+    trainer = sharded(single=way)
     trainer.fit(seeded(Slow), loader())
     gone, began = ids_in(Store("store"), 1, 1)[:1], time.perf_counter()
     plan, Clock.now = trainer.unlearn(gone, dry_run=True), 0

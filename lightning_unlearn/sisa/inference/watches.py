@@ -1,7 +1,7 @@
 """Tests of whether modules are still as they were, quick enough to run at every call."""
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from lightning_unlearn._runtime.internals import MODULE_BOOKKEEPING, call_hooks, layer_tables
 
 Watch = Callable[[], bool]
-_mode = attrgetter("training")
+_mode = itemgetter("training")
 
 
 def watch_structure(root: nn.Module) -> Watch:
@@ -21,8 +21,10 @@ def watch_structure(root: nn.Module) -> Watch:
     hooks = [table for module in modules for table in call_hooks(module)]
     no_hooks = [table for table in hooks if not table]
     tables_as_seen = _watch([*tables, *filter(None, hooks)])
-    modes = [*map(_mode, modules)]
-    return lambda: tables_as_seen() and not any(no_hooks) and [*map(_mode, modules)] == modes
+    # A module's own dictionary answers far more quickly than its attributes do.
+    owns = [*map(vars, modules)]
+    modes = [*map(_mode, owns)]
+    return lambda: tables_as_seen() and not any(no_hooks) and [*map(_mode, owns)] == modes
 
 
 def watch_attributes(modules: Iterable[nn.Module], *, with_contents: bool = False) -> Watch:
