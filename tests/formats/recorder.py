@@ -13,6 +13,8 @@ from pathlib import Path
 import lightning_unlearn
 from tests.formats.projects import COMMITTED, LIVE
 
+NOT_COMMITTED = ["*.lock", "*.pem"]
+
 
 def record(project, kept, work, ignored):
     work.mkdir(parents=True)
@@ -27,7 +29,7 @@ def record(project, kept, work, ignored):
 def main(group, folder, *names):
     assert Path(lightning_unlearn.__file__).is_relative_to(Path.cwd()), "This is not the release."
     if group == "committed":
-        projects, work, ignored = COMMITTED, Path("work").resolve(), ["*.lock", "*.pem"]
+        projects, work, ignored = COMMITTED, Path("work").resolve(), NOT_COMMITTED
     else:
         projects, work, ignored = LIVE, Path(folder, "work"), []
     for name in names or projects:

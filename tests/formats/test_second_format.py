@@ -1,5 +1,6 @@
-"""The move from format 1 to format 2, and a store of format 2 that later versions must open."""
+"""The move from format 1 to format 2, and stores of format 2 that later versions must open."""
 
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -9,9 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from lightning_unlearn import Store, UnlearnError, verify
+from lightning_unlearn import Store, UnlearnError, load, verify
 from tests.formats import release
 from tests.formats.first_project import MODULES, unlearn
+from tests.formats.projects import allow_new_keys
+from tests.formats.projects.second_release import BUCKET, FIXTURES, PROJECTS
+from tests.formats.projects.stores import median
+from tests.formats.projects.training import ExactNet, bits
 from tests.models import folder_content
 
 HERE = Path(__file__).parent
@@ -88,3 +93,22 @@ def test_a_store_of_format_2_opens_whole():
         HERE / "2/certificate.json", public_key="store/signing-key.pub", subjects="owner-7"
     )
     assert checked.ok and checked.outcome == "erased"
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_a_project_of_format_2_goes_on_as_it_did_when_it_was_written(name, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, "work"))
+    assert format_of(store := Store("store")) == 2
+    assert all(verdict.startswith("Passed") for verdict in verdicts(store))
+    allow_new_keys()
+    found = json.loads(json.dumps(PROJECTS[name].resume()))
+    assert found == json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def test_a_bucket_of_format_2_opens_whole(remote):
+    for path in filter(Path.is_file, BUCKET.rglob("*")):
+        remote.put(path.relative_to(BUCKET).as_posix(), path.read_bytes())
+    store, expected = Store(remote.url), json.loads((FIXTURES / "sisa.json").read_text())["opened"]
+    assert [request.status for request in store.requests()] == ["done", "pending"]
+    assert verify(*store.requests()[0].receipts, store=store).ok
+    assert bits(load(remote.url, ExactNet(), aggregate=median)) == expected["bits"]
