@@ -10,6 +10,7 @@ call measures only what is new.
 
 import argparse
 import json
+import logging
 import os
 import shutil
 import time
@@ -36,7 +37,7 @@ from lightning_unlearn.methods.approximate import GuidedMethod
 BASE = "distilbert/distilgpt2"
 AUTHORS, ROWS_AN_AUTHOR, WORDS, BATCH, EPOCHS, LR = 8, 20, 8, 5, 8, 2e-3
 NAMES = "gradient_ascent grad_diff npo simnpo dpo rmu distillation orthograd"
-NAMES += " undial wga satimp harry_potter"
+NAMES += " undial wga satimp harry_potter neggrad_plus shrink_repair"
 Rows = list[dict[str, Any]]
 
 
@@ -64,7 +65,7 @@ METHODS: dict[str, Any] = {
     "random reset": ResetAndTrain(0.5),
     "short retrain": ResetAndTrain(1.0),
     **{name: name for name in NAMES.split()},
-    "npo as in the paper": NPO(balanced=False),
+    "npo as in the paper": NPO(balanced=False, retain_term="loss"),
 }
 
 
@@ -161,14 +162,15 @@ class Experiment:
         def erase(trainer: L.Trainer, given: dict[str, Any]) -> dict[str, Any]:
             ids = [row["id"] for row in self.sets["Erased"]]
             result = trainer.unlearn(ids, method=method, **given)
-            steps = result.details.get("steps", "")
-            return {"status": result.status, "steps": steps, "notes": result.notes}
+            facts = {"status": result.status, "steps": result.details.get("steps", "")}
+            return facts | {"notes": result.notes, "attempted": result.metrics.get("attempted")}
 
         return self.stage(name, "request", erase)
 
     def line(self, name: str, facts: dict[str, Any]) -> str:
         if facts["status"] == "target_missed":
-            cells = [facts["notes"][-1], *[""] * 4]
+            cause = "harm" if facts["notes"][-1].startswith("Rolled back") else "steps"
+            cells = [f"missed ({cause}) at {facts['attempted']['forget_loss']:.2f}", *[""] * 4]
         else:
             cells = [f"{np.mean(facts[title]):.2f}" for title in (*self.sets, "Relearnt")]
             gains = (np.subtract(self.base[title], facts[title]) for title in self.base)
@@ -185,14 +187,16 @@ def main() -> None:
     parser.add_argument(
         "--unguarded", action="store_true", help="stop by the base's loss, and roll nothing back"
     )
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     experiment = Experiment(arguments.work, arguments.seed)
     titles = [*experiment.sets, "Relearnt", "Attack", "Steps", "Seconds"]
     print(f"| | {' | '.join(titles)} |\n|{'---|' * (len(titles) + 1)}")
     print(experiment.line("untouched", experiment.untouched), flush=True)
-    for name, method in METHODS.items():
-        method = resolve_method(method)
+    for name in arguments.methods:
+        method = resolve_method(METHODS[name])
         if arguments.unguarded and isinstance(method, GuidedMethod):
             name += ", unguarded"
             method = replace(method, goal="match_base", max_utility_drop=None)

@@ -40,7 +40,7 @@ SHARED: dict[str, Any] = {
     "max_utility_drop": None,
 }
 METHODS = {m.name: m(**SHARED) for m in (Distillation, OrthoGrad, NPO, RMU, GradientAscent)}
-METHODS["npo_unbalanced"] = NPO(balanced=False, **SHARED)
+METHODS["npo_paper"] = NPO(balanced=False, retain_term="loss", **SHARED)
 TITLES = {"full": "untouched", "retrained": "retrained", "sisa": "LoRA-SISA"}
 RELEARNED_ROWS = 10
 

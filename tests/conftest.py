@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -25,6 +26,13 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
         pytest.skip("It takes minutes. Pass --exhaustive.")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_hidden_from_the_collector():
+    """transformers collects garbage in every fit, and would search all libraries each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """The method of "Who's Harry Potter?" (Eldan and Russinovich, arXiv 2310.02238)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from lightning_unlearn.methods._approximate.adam import Adam
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.monitor import Monitor
 from lightning_unlearn.methods._approximate.search import PreciseWeights
-from lightning_unlearn.methods.language import LanguageMethod
+from lightning_unlearn.methods.language import LanguageMethod, RetainTerm
 
 # Of a reinforcing step, as a share of the weights' length, and its growth with each pass.
 _FIRST_STEP, _GROWTH = 1e-3, 1.3
@@ -37,6 +37,7 @@ class HarryPotter(LanguageMethod):
     strength: float = 5.0
     replaced: float = 0.8
     reinforce_epochs: int = 15
+    retain_term: RetainTerm = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

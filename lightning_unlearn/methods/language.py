@@ -4,19 +4,21 @@ import copy
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, ClassVar, Literal, Protocol, cast, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_unlearn.errors import UnlearnError
+from lightning_unlearn.errors import UnlearnError, some
 from lightning_unlearn.evaluation.batches import row_digests
 from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.context import Context
 from lightning_unlearn.methods._approximate.monitor import Monitor
 from lightning_unlearn.methods._approximate.search import Direction
 from lightning_unlearn.methods.approximate import LossMethod
+
+RetainTerm = Literal["loss", "kl", "auto"]
 
 
 class AnswerTask(Protocol):
@@ -62,6 +64,9 @@ class LanguageMethod(LossMethod):
     Attributes:
         gamma: The weight of the loss on the samples to forget.
         alpha: The weight of the loss on the samples to keep. With 0, no retain data is needed.
+        retain_term: ``"loss"`` is the task's own loss. ``"kl"`` is the divergence from the starting
+            predictions, which does not fit the retained samples further, and so harms other text
+            less. With ``"auto"`` a run takes that wherever the task gives logits.
     """
 
     asks_task_for: ClassVar[tuple[str, ...]] = ()
@@ -69,11 +74,16 @@ class LanguageMethod(LossMethod):
     _: KW_ONLY
     gamma: float = 1.0
     alpha: float = 1.0
+    retain_term: RetainTerm = "loss"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.expect("gamma", 1e-30)
         self.expect("alpha", 0)
+        if self.retain_term not in get_args(RetainTerm):
+            raise UnlearnError(
+                f"retain_term={self.retain_term!r} is unknown. Use {some(get_args(RetainTerm))}."
+            )
         self._references: dict[bytes, Tensor] | None = None
 
     @property
@@ -94,7 +104,7 @@ class LanguageMethod(LossMethod):
         """
 
     def retain_loss(self, context: Context, batch: Batch) -> Tensor:
-        """What a step lowers in order to keep a batch. By default, the task's own loss.
+        """What a step lowers in order to keep a batch, as ``retain_term`` says.
 
         Args:
             context: The model and its data.
@@ -103,7 +113,12 @@ class LanguageMethod(LossMethod):
         Returns:
             One number with a gradient.
         """
-        return context.loss(batch)
+        if self.retain_term != "kl":
+            return context.loss(batch)
+        with context.original():
+            start = self.answer_logits(context, batch).log_softmax(-1)
+        now = self.answer_logits(context, batch).log_softmax(-1)
+        return F.kl_div(now, start, reduction="batchmean", log_target=True)
 
     def loss(self, context: Context, forget: Batch, retain: Batch) -> Tensor:
         """The weighted sum of ``forget_loss`` and ``retain_loss``."""
@@ -112,7 +127,8 @@ class LanguageMethod(LossMethod):
 
     def check(self, context: Context) -> None:
         """Also raise if the task lacks what this method asks of it."""
-        if missing := [name for name in self.asks_task_for if not hasattr(context.task, name)]:
+        asked = [*self.asks_task_for, *["answer_logits"] * (self.retain_term == "kl")]
+        if missing := [name for name in asked if not hasattr(context.task, name)]:
             raise UnlearnError(
                 f"{type(self).__name__} works on an answer's tokens, and the task "
                 f"{type(context.task).__name__} has no {missing[0]}(). Pass task=, such as "
@@ -125,6 +141,8 @@ class LanguageMethod(LossMethod):
         """The rule for one run's steps, on a copy so that no later run meets its references."""
         run = copy.copy(self)
         run._references = {}
+        if self.retain_term == "auto" and hasattr(context.task, "answer_logits"):
+            run.retain_term = "kl"
         run.prepare(context, monitor)
         return LossMethod.directions(run, context, monitor)
 

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.context import Context
-from lightning_unlearn.methods.language import LanguageMethod, answer_task, preference_loss
+from lightning_unlearn.methods.language import (
+    LanguageMethod,
+    RetainTerm,
+    answer_task,
+    preference_loss,
+)
 
 
 @dataclass
@@ -29,6 +34,7 @@ class NPO(LanguageMethod):
 
     beta: float = 0.1
     balanced: bool = field(default=True, kw_only=True)
+    retain_term: RetainTerm = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

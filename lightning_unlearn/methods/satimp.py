@@ -1,12 +1,12 @@
 """SatImp: saturation and importance weights (Yang et al., arXiv 2505.11953)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.context import Context
-from lightning_unlearn.methods.language import LanguageMethod
+from lightning_unlearn.methods.language import LanguageMethod, RetainTerm
 
 
 @dataclass
@@ -18,6 +18,7 @@ class SatImp(LanguageMethod):
     Attributes:
         beta1: How quickly the push fades as a token becomes unlikely.
         beta2: How much the near-certain tokens are spared. With 0 this is ``WGA``.
+        alpha: The weight of the retain term. It is small, as the tokens' weights are.
     """
 
     name = "satimp"
@@ -25,6 +26,8 @@ class SatImp(LanguageMethod):
 
     beta1: float = 5.0
     beta2: float = 1.0
+    alpha: float = field(default=0.1, kw_only=True)
+    retain_term: RetainTerm = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

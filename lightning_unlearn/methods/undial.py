@@ -1,13 +1,13 @@
 """UNDIAL: self-distillation with adjusted logits (Dong et al., arXiv 2402.10052)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.context import Context
-from lightning_unlearn.methods.language import LanguageMethod, answer_task
+from lightning_unlearn.methods.language import LanguageMethod, RetainTerm, answer_task
 
 _NO_LABEL = -100
 
@@ -20,13 +20,15 @@ class UNDIAL(LanguageMethod):
     uses no retain data, which is ``alpha=0``.
 
     Attributes:
-        beta: By how much the logit of each erased token is lowered.
+        beta: By how much the logit of each erased token is lowered. A memorised token can lead
+            by more than the usual 10.
     """
 
     name = "undial"
     asks_task_for = ("answer_logits", "aligned")
 
-    beta: float = 10.0
+    beta: float = 20.0
+    retain_term: RetainTerm = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

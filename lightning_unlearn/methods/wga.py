@@ -1,12 +1,12 @@
 """Weighted gradient ascent (Wang et al., arXiv 2502.19301)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lightning_unlearn.functional.batches import Batch
 from lightning_unlearn.methods._approximate.context import Context
-from lightning_unlearn.methods.language import LanguageMethod
+from lightning_unlearn.methods.language import LanguageMethod, RetainTerm
 
 
 @dataclass
@@ -23,6 +23,7 @@ class WGA(LanguageMethod):
     asks_task_for = ("answer_tokens",)
 
     beta: float = 1.0
+    retain_term: RetainTerm = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

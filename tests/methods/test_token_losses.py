@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
+from lightning_unlearn import UnlearnError
 from lightning_unlearn.methods import NPO, UNDIAL, WGA, Context, GradDiff, HarryPotter, SatImp
 
 pytestmark = pytest.mark.parametrize("seed", range(3))
@@ -97,3 +99,32 @@ def test_harry_potter_lowers_only_the_logits_that_rose(seed):
     assert torch.equal(generic < original, reinforced > original)
     assert torch.equal(generic == original, reinforced <= original)
     assert torch.equal(HarryPotter(strength=0).generic_logits(original, reinforced), original)
+
+
+def test_the_kl_term_holds_the_starting_predictions_and_fits_no_further(seed):
+    model, start, method = Table(seed), Table(seed), WGA(retain_term="kl")
+    context, known = Context(model, [model.labels], task=Task()), model.labels != -100
+    with context.attempt(0, changes=model.parameters()):
+        at_the_start = context.gradient(method.retain_loss(context, model.labels))["logits"]
+        assert at_the_start.abs().max() < 1e-12
+        model.load_state_dict(Table(seed + 10).state_dict())
+        was, now = (Categorical(logits=table.logits[known]) for table in (start, model))
+        torch.testing.assert_close(
+            method.retain_loss(context, model.labels), kl_divergence(was, now).mean()
+        )
+
+
+def test_auto_is_the_kl_term_where_the_task_gives_logits(seed):
+    without_logits = SimpleNamespace(loss=Task().loss, log_likelihood=Task().log_likelihood)
+
+    def direction(term, task):
+        model, method = Table(seed), NPO(retain_term=term, balanced=False, optimizer="sgd")
+        context = Context(model, [model.labels], task=task)
+        with context.attempt(0, changes=model.parameters()):
+            return method.directions(context, None)(model.labels, model.labels)["logits"]
+
+    assert direction("auto", Task()).equal(direction("kl", Task()))
+    assert direction("auto", without_logits).equal(direction("loss", Task()))
+    assert not direction("kl", Task()).allclose(direction("loss", Task()))
+    with pytest.raises(UnlearnError, match="retain_term='nll' is unknown"):
+        NPO(retain_term="nll")
