@@ -24,8 +24,9 @@ from lightning_unlearn.methods import (
     Suppress,
     resolve_method,
 )
-from lightning_unlearn.methods._approximate.goals import Standing
+from lightning_unlearn.methods._approximate.goals import Baseline, MatchUnseen, Standing
 from lightning_unlearn.methods._approximate.monitor import Assessment
+from lightning_unlearn.methods._approximate.scorer import Scores
 from lightning_unlearn.methods._approximate.search import Descent
 from tests.methods.cases import (
     CLASS_ZERO,
@@ -240,3 +241,15 @@ def test_progress_is_shown_and_logged(later, capsys):
         logged = [float(row["unlearn/forget_accuracy"]) for row in csv.DictReader(file)]
     assert logged[0] == 1 and logged[-1] == result.metrics["after"]["forget_accuracy"]
     assert "orthograd: " in capsys.readouterr().err
+
+
+def test_texts_match_unseen_ones_in_whichever_order_they_get_there():
+    def scores(*losses):
+        return Scores(torch.tensor(losses, dtype=torch.float64))
+
+    # The quartiles of the unseen losses are 2, 4 and 6.
+    start = Baseline(scores(0.1, 0.2, 0.3), lambda: scores(0, 2, 4, 6, 8), None, None, is_text=True)
+    judge = MatchUnseen().judge(start)
+    assert judge(scores(6, 2, 4), None).distance == 0
+    short = judge(scores(6, 2, 3), None)
+    assert short.distance > 0 and short.pending.tolist() == [False, False, True]

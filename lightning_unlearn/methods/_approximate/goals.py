@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -47,6 +47,7 @@ class Baseline:
         blank_loss: The loss of a model that knows nothing.
         like_batches: Where only a batch has a loss: for each forget sample, that of an unseen
             batch as large as its own.
+        is_text: Memorised texts all start with next to no loss, so their order says nothing.
     """
 
     forget: Scores
@@ -54,6 +55,7 @@ class Baseline:
     base: Callable[[], Scores]
     blank_loss: Callable[[], float]
     like_batches: Callable[[], Tensor] | None = None
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ class MatchUnseen:
     held-out accuracy now. No single class may stay clearly better known than its unseen samples.
 
     Otherwise each sample gets a held-out loss to reach: the sample with the lowest loss a low one,
-    and so on, so that together they look like a draw of unseen data. Where only a batch has a loss,
-    each batch must reach the median of unseen batches of its size.
+    and so on, so that together they look like a draw of unseen data. Texts are ranked anew at each
+    check. Where only a batch has a loss, each batch must reach the median of unseen batches of its
+    size.
     """
 
     def judge(self, start: Baseline) -> Judge:
@@ -78,6 +81,9 @@ class MatchUnseen:
             ceiling = float((targets + 0.1 * (targets - start.forget.loss).abs()).max())
         else:
             targets, ceiling = _matching_losses(start.forget, start.unseen())
+            if start.is_text:
+                first, targets = (values.sort().values for values in (start.forget.loss, targets))
+                return _in_order_of_loss(_reach_losses(first, targets, 0.1, ceiling))
         return _reach_losses(start.forget.loss, targets, 0.1, ceiling)
 
 
@@ -255,6 +261,16 @@ def _matching_losses(forget: Scores, unseen: Scores) -> tuple[Tensor, float]:
     levels = (ranks.double() + 1) / (len(forget) + 1)
     targets = torch.stack([p.quantile(level) for p, level in zip(pools, levels, strict=True)])
     return targets, float(everyone.quantile(0.9))
+
+
+def _in_order_of_loss(sorted_judge: Judge) -> Judge:
+    def judge(forget: Scores, held_out: Scores | None) -> Standing:
+        order = forget.loss.argsort(stable=True)
+        standing = sorted_judge(forget[order], held_out)
+        assert standing.pending is not None
+        return replace(standing, pending=standing.pending[order.argsort()])
+
+    return judge
 
 
 def _reach_losses(first: Tensor, targets: Tensor, remaining: float, ceiling: float) -> Judge:

@@ -200,7 +200,8 @@ class Monitor:
 
         alike = partial(losses_of_like_batches, self.scorer, self.forget, self.watched)
         by_batch = alike if self.scorer.samples_interact else None
-        return Baseline(forget, unseen, self._score_by_base, lambda: self.blank_loss, by_batch)
+        base, is_text = self._score_by_base, self._is_text
+        return Baseline(forget, unseen, base, lambda: self.blank_loss, by_batch, is_text)
 
     def _score_by_base(self) -> Scores:
         self._context.outcome.notes.append(
