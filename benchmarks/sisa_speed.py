@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import numpy as np
+from machine_pace import Stopwatch, Timing
 from sharded_models import (
     ROWS,
     SLICES,
@@ -24,7 +25,6 @@ from sharded_models import (
     new_folder,
     one_id_a_slice,
     outputs,
-    timed,
     trainer,
 )
 from torch.utils.data import DataLoader, TensorDataset
@@ -41,6 +41,11 @@ def sharded(store: Path, shards: int, **flags: Any) -> Any:
     return trainer(SISACallback(store, shards=shards, slices=SLICES, aggregate="probs"), **flags)
 
 
+@cache
+def stopwatch(kind: type[Classifier]) -> Stopwatch:
+    return Stopwatch(kind().layers, *images().tensors)
+
+
 @dataclass
 class Fitted:
     """A sharded fit, and by the number of ids what its requests have taken."""
@@ -49,15 +54,17 @@ class Fitted:
     model: Classifier
     data: DataLoader[Any]
     store: Path = field(default_factory=new_folder)
-    speed_ups: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    estimates: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    figures: dict[int, dict[str, list[float]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
 
     def __post_init__(self) -> None:
         self.trainer = sharded(self.store, self.shards)
-        self.trainer.fit(self.model, self.data)
+        self._time = stopwatch(type(self.model)).time
+        self._recorded_pace = self._time(self.trainer.fit, self.model, self.data).pace
         self._others = iter(np.random.default_rng(0).permutation(range(_SINGLE_IDS, ROWS)))
 
-    def time_requests(self, ids: int, baseline: float) -> None:
+    def time_requests(self, ids: int, baseline: Timing) -> None:
         """One id costs what its slice does, so it is the mean of one request in each slice."""
         requests: Sequence[Any] = (
             one_id_a_slice(self.store, among=range(_SINGLE_IDS))
@@ -65,15 +72,20 @@ class Fitted:
             else [[next(self._others) for _ in range(ids)]]
         )
         plans = [self.trainer.unlearn(request, dry_run=True) for request in requests]
-        seconds = [timed(self.trainer.unlearn, request)[0] for request in requests]
-        self.speed_ups[ids].append(baseline / mean(seconds))
-        pairs = zip(plans, seconds, strict=True)
-        self.estimates[ids] += [plan.estimated_seconds / real for plan, real in pairs]
+        times = [self._time(self.trainer.unlearn, request) for request in requests]
+        own = self.figures[ids]
+        own["rounds"].append(baseline.work / mean(time.work for time in times))
+        own["by the clock"].append(baseline.seconds / mean(time.seconds for time in times))
+        for plan, time in zip(plans, times, strict=True):
+            own["estimate / time"].append(share := plan.estimated_seconds / time.with_interruptions)
+            own["the same at one pace"].append(share * time.pace / self._recorded_pace)
+            if 2 * plan.samples_retrained > plan.samples_full:
+                self._recorded_pace = time.pace
 
 
 def first_request(kind: type[Classifier], dataset: type, store: Path, sample: str) -> float:
     own, model, data = sharded(store, MOST_SHARDS), kind(), loader(dataset(*images().tensors))
-    return timed(own.unlearn, sample, model=model, train_dataloaders=data)[0]
+    return stopwatch(kind).time(own.unlearn, sample, model=model, train_dataloaders=data).work
 
 
 def in_a_new_process(action: Callable[[], float]) -> float:
@@ -83,12 +95,12 @@ def in_a_new_process(action: Callable[[], float]) -> float:
 
 
 def cut_short(kind: type[Classifier], data: DataLoader[Any], target: float) -> tuple[float, int]:
-    """The seconds and steps of the shortest plain fit that is as accurate, to within a fifth."""
+    """The work and steps of the shortest plain fit that is as accurate, to within a fifth."""
     for steps in (round(100 * 2 ** (number / 4)) for number in count()):
-        seconds, _ = timed(trainer(max_steps=steps).fit, model := kind(), data)
+        work = stopwatch(kind).time(trainer(max_steps=steps).fit, model := kind(), data).work
         if accuracy(outputs(model)) >= target or steps > ROWS:
             break
-    return seconds, steps
+    return work, steps
 
 
 def speed(
@@ -102,14 +114,15 @@ def speed(
     data, remaining = (loader(dataset(*images()[first:])) for first in (0, 1))
     fits = [Fitted(number, kind(), data) for number in shards]
     scores = [accuracy(outputs(fit.model)) for fit in fits]
-    baselines: list[float] = []
+    baselines: list[Timing] = []
     for _ in range(rounds):
-        baselines.append(timed(trainer().fit, single := kind(), remaining)[0])
+        baselines.append(stopwatch(kind).time(trainer().fit, single := kind(), remaining))
         for fit in fits:
             for ids in sizes if fit.shards == MOST_SHARDS else [1]:
                 fit.time_requests(ids, baselines[-1])
-    name, baseline = kind.__name__, median(baselines)
-    yield Row(name, "one model", 1, accuracy(outputs(single)), {"seconds": baselines})
+    name, baseline = kind.__name__, median(time.work for time in baselines)
+    times = {part: [getattr(time, part) for time in baselines] for part in ("seconds", "work")}
+    yield Row(name, "one model", 1, accuracy(outputs(single)), times)
     for fit, score in zip(fits, scores, strict=True):
         short, steps = cut_short(kind, remaining, score)
         shared: dict[str, Any] = {"cut short": baseline / short, "its steps": steps}
@@ -118,12 +131,7 @@ def speed(
             request = partial(first_request, kind, dataset, fit.store)
             firsts = [in_a_new_process(partial(request, id)) for id in one_id_a_slice(fit.store)]
             shared["new process"] = baseline / mean(firsts)
-        for ids, speed_ups in fit.speed_ups.items():
-            details = {
-                "ids": ids,
-                "rounds": speed_ups,
-                "limit": 1 / share_retrained(ids, fit.shards, SLICES),
-                "estimate / time": fit.estimates[ids],
-            }
+        for ids, own in fit.figures.items():
+            details = {"ids": ids, "limit": 1 / share_retrained(ids, fit.shards, SLICES), **own}
             setting = f"{fit.shards} shards, {SLICES} slices"
-            yield Row(name, setting, median(speed_ups), score, details | shared)
+            yield Row(name, setting, median(own["rounds"]), score, details | shared)
