@@ -37,6 +37,8 @@ from lightning_unlearn.federated import (
     split_dirichlet,
     split_iid,
 )
+from lightning_unlearn.federated.recognition import recognitions, shortfall
+from lightning_unlearn.methods._approximate.scorer import Scores
 
 CLIENTS, ROWS, BATCH, LOCAL_EPOCHS, ROUNDS, SHORT_ROUNDS = 5, 3000, 60, 3, 30, 6
 LEAVING = "0"
@@ -170,8 +172,17 @@ class Experiment:
         ).metrics
         scores = {title: metrics[name] for title, name in COLUMNS.items()}
         scores["Attack"] = calibrated_auc(model, self.references, forget, unseen)
+        scores["Forgot"] = self.has_forgotten(model)
         scores["Relearnt"] = metrics["relearn_accuracy"]
         return {title: 100 * score for title, score in scores.items()}
+
+    def has_forgotten(self, model: nn.Module) -> bool:
+        """As a request judges it, when it is given the client's rows and unseen ones like them."""
+        before, after = (
+            recognitions(_scores(each, self.own[LEAVING]), _scores(each, self.held_out[LEAVING]))
+            for each in (self.original, model)
+        )
+        return not shortfall(before, after)
 
     def rows(self, methods: dict[str, Any]) -> dict[str, dict[str, float]]:
         models = {
@@ -188,6 +199,13 @@ class Experiment:
             name: self.scores(model) | {"Time": 100 * seconds / full}
             for name, (model, seconds) in models.items()
         }
+
+
+@torch.no_grad()
+def _scores(model: nn.Module, rows: tuple[Tensor, ...]) -> Scores:
+    outputs, labels = model(rows[0]), rows[1]
+    losses = nn.functional.cross_entropy(outputs, labels, reduction="none")
+    return Scores(losses.double(), (outputs.argmax(1) == labels).double(), labels)
 
 
 def _centred(images: Tensor) -> Tensor:

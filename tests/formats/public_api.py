@@ -15,8 +15,9 @@ MODULES = [
     f"lightning_unlearn{name}"
     for name in (
         *("", ".audit", ".callbacks", ".evaluation", ".evaluation.tofu", ".federated"),
-        *(".functional", ".methods", ".mpu", ".sisa"),
+        *(".functional", ".methods", ".mpu", ".sisa", ".planner", ".probes", ".recipe", ".report"),
         *(".integrations.flower", ".integrations.huggingface", ".integrations.yolo"),
+        ".integrations.mlflow",
     )
 ]
 WITHOUT_A_LIST = {
