@@ -70,6 +70,8 @@ class LanguageMethod(LossMethod):
     """
 
     asks_task_for: ClassVar[tuple[str, ...]] = ()
+    ends_at_unlikely_tokens: ClassVar[bool] = False
+    """Whether its push is spent once no token is likely, however far away the goal still is."""
 
     _: KW_ONLY
     gamma: float = 1.0
@@ -136,6 +138,15 @@ class LanguageMethod(LossMethod):
                 "other models, use a method that needs only the loss, such as 'orthograd'."
             )
         super().check(context)
+
+    def shortfall(self, context: Context) -> str:
+        """Also say if more steps are unlikely to help."""
+        if not self.ends_at_unlikely_tokens:
+            return super().shortfall(context)
+        return (
+            f"{super().shortfall(context)} {type(self).__name__} stops pushing a token that has "
+            "become unlikely, so it may never reach a high loss. 'npo' goes further."
+        )
 
     def directions(self, context: Context, monitor: Monitor) -> Direction:
         """The rule for one run's steps, on a copy so that no later run meets its references."""

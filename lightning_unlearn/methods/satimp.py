@@ -23,6 +23,7 @@ class SatImp(LanguageMethod):
 
     name = "satimp"
     asks_task_for = ("answer_tokens",)
+    ends_at_unlikely_tokens = True
 
     beta1: float = 5.0
     beta2: float = 1.0

@@ -26,6 +26,7 @@ class UNDIAL(LanguageMethod):
 
     name = "undial"
     asks_task_for = ("answer_logits", "aligned")
+    ends_at_unlikely_tokens = True
 
     beta: float = 20.0
     retain_term: RetainTerm = field(default="auto", kw_only=True)

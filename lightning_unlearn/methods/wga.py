@@ -21,6 +21,7 @@ class WGA(LanguageMethod):
 
     name = "wga"
     asks_task_for = ("answer_tokens",)
+    ends_at_unlikely_tokens = True
 
     beta: float = 1.0
     retain_term: RetainTerm = field(default="auto", kw_only=True)

@@ -128,6 +128,14 @@ def test_each_method_forgets_one_person_more_than_the_others(kind, memorised, ta
     assert nll(memorised, task, OTHERS).mean() < 0.6 * nll(memorised, task, ADA).mean()
 
 
+def test_a_method_whose_push_fades_names_one_that_reaches_the_goal(memorised, task):
+    far = {"goal": Suppress(remaining=0, loss=8), "max_utility_drop": None, "max_steps": 60}
+    missed = erase(memorised, task, UNDIAL(beta=3, **far))
+    assert missed.status == "target_missed" and "'npo' goes further" in " ".join(missed.notes)
+    assert erase(memorised, task, NPO(**far)).status == "done"
+    assert nll(memorised, task, ADA).min() >= 7.99
+
+
 @pytest.mark.parametrize("own_adapter", [False, True])
 def test_a_lora_result_is_merged_and_the_old_weights_are_listed(own_adapter, memorised, task):
     memorised.save_pretrained("old")
