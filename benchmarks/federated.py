@@ -11,6 +11,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -148,7 +149,9 @@ class Experiment:
         shutil.rmtree(self.folder / "request", ignore_errors=True)
         shutil.copytree(self.folder / "store", self.folder / "request")
         federation = self.federation("request")
-        return self.stage(str(method), lambda: federation.unlearn(LEAVING, method).model)
+        # Without the guard, a method that ruins the model shows that in place of a rollback.
+        request = partial(federation.unlearn, LEAVING, method, max_utility_drop=None)
+        return self.stage(str(method), lambda: request().model)
 
     def reference(self, seed: int) -> nn.Module:
         federation = self.federation("store")

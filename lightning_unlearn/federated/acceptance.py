@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import Any
 
+from torch import Tensor
+
 from lightning_unlearn._arguments import real_number
 from lightning_unlearn._weights.stored import put_weights
 from lightning_unlearn.errors import UnlearnError
@@ -22,6 +24,8 @@ _UNMEASURED = "Harm to the model was not measured. Pass held_out= to have it gua
 _NO_GOAL = (
     "Nothing shows that the model forgot. Pass forget= and held_out= to have that measured too."
 )
+_RUIN = 3
+"""A model is ruined if its mean has lost this many times ``max_utility_drop``."""
 
 Metrics = dict[str, dict[str, float]]
 
@@ -31,7 +35,7 @@ class Acceptance:
     """Compares the model before and after a method, by the guard of every approximate method.
 
     Harm on ``held_out`` is a miss. Without it, batches from the remaining clients' loaders stand
-    in. Harm there only warns, since a model always fits its own training rows best.
+    in. A model always fits its own training rows best, so there only ruin is a miss.
     """
 
     forget: Samples | None
@@ -60,36 +64,50 @@ class Acceptance:
             with scoring("the model", names), self._watching(departure):
                 pass
 
-    def allows(self, departure: Departure, metrics: Metrics) -> bool:
-        """Whether the method's weights may be published. It fills in ``metrics``."""
-        findings = departure.findings
-        if self._sets:
-            if fault := self._fault(departure, metrics):
-                metrics["attempted"] = metrics.pop("after")
-                findings.note(f"Rolled back: {fault}.")
-            return not fault
+    def allows(self, departure: Departure, metrics: Metrics, *, expects_harm: bool) -> bool:
+        """Whether the method's weights may be published. It fills in ``metrics``.
+
+        Args:
+            expects_harm: The caller cut the repair short, so ruin only warns as well.
+        """
+        if not all(value.isfinite().all() for value in _once_finite(departure)):
+            fault: str | None = "a weight was no longer finite"
+        elif self._sets:
+            fault, _ = self._measure(departure, metrics)
+        else:
+            fault = self._ruin(departure, metrics, expects_harm=expects_harm)
+        if fault:
+            metrics["attempted"] = metrics.pop("after", {})
+            departure.findings.note(f"Rolled back: {fault}.")
+        return not fault
+
+    def _ruin(self, departure: Departure, metrics: Metrics, *, expects_harm: bool) -> str | None:
         try:
-            harm = self._fault(departure, metrics)
+            harm, drop = self._measure(departure, metrics)
         except Exception:
             # Nobody asked for this measurement, so a module that cannot be scored is still served.
-            findings.note(_UNMEASURED)
-        else:
-            if harm:
-                findings.warn(f"The model is harmed: {harm}.")
-        return True
+            departure.findings.note(_UNMEASURED)
+            return None
+        if harm and not (expects_harm or drop <= _RUIN * (self.max_utility_drop or 0)):
+            return harm
+        if harm:
+            departure.findings.warn(f"The model is harmed: {harm}.")
+        return None
 
-    def _fault(self, departure: Departure, metrics: Metrics) -> str | None:
+    def _measure(self, departure: Departure, metrics: Metrics) -> tuple[str | None, float]:
+        """What is wrong with the new weights, and how much worse their mean is."""
         with self._watching(departure) as (context, monitor):
             before = self._recognitions(monitor)
             put_weights(context.model, departure.state)
             last, after = monitor.check(1), self._recognitions(monitor)
+            drop = monitor.last_drop()
         for moment, check, seen in (("before", monitor.first, before), ("after", last, after)):
             metrics[moment] = {
                 name: value
                 for name, value in check.metrics.items()
                 if self.forget is not None or not name.startswith("forget")
             } | {f"{name}_auc": each.auc for name, each in seen.items()}
-        return last.fault or shortfall(before, after)
+        return last.fault or shortfall(before, after), drop
 
     def _recognitions(self, monitor: Monitor) -> dict[str, Recognition]:
         if self.forget is None:
@@ -110,7 +128,7 @@ class Acceptance:
             is_whole = len(loaders) == len(departure.remaining)
             context = Context(module, leaving, retain, held_out, retains_all=is_whole)
             with context.attempt(0, changes=module.parameters()):
-                mend = "Allow more, play more rounds" if held_out else "Play more rounds with fit"
+                mend = "Allow more, play more rounds"
                 yield context, Monitor(context, None, self.max_utility_drop, mend)
 
 
@@ -123,6 +141,12 @@ class _InTurn:
     def __iter__(self) -> Iterator[Batch]:
         batches = chain.from_iterable(zip_longest(*self.loaders))
         return (batch for batch in batches if batch is not None)
+
+
+def _once_finite(departure: Departure) -> Iterator[Tensor]:
+    """A buffer such as a mask may have been infinite all along."""
+    pairs = ((value, departure.original[name]) for name, value in departure.state.items())
+    return (now for now, was in pairs if isinstance(now, Tensor) and was.isfinite().all())
 
 
 def _read(name: str, data: Samples) -> list[Batch]:

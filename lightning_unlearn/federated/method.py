@@ -1,7 +1,7 @@
 """What an approximate federated method is."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from lightning_unlearn._arguments import whole_number
@@ -20,6 +20,13 @@ class FederatedMethod(ABC):
 
     def __post_init__(self) -> None:
         self.rounds = whole_number("rounds", self.rounds, least=0)
+
+    @property
+    def is_left_unrepaired(self) -> bool:
+        """Whether the caller chose settings of their own with little or no repair."""
+        defaults = {field.name: field.default for field in fields(self)}
+        is_default = all(getattr(self, name) == value for name, value in defaults.items())
+        return not is_default and self.rounds < max(getattr(type(self), "rounds", 0), 1)
 
     def check(self, departure: Departure) -> None:
         """Add to ``departure.findings``, before the request is recorded."""

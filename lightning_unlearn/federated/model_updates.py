@@ -221,7 +221,8 @@ class Approximation(FederatedUpdate):
                 f"{self.service.method!r} left the weights as they were, so nothing was published "
                 "and the request is pending. Check the learning rate, or use another method."
             )
-        if not self.site.acceptance.allows(departure, self.service.metrics):
+        metrics, expects_harm = self.service.metrics, self.method.is_left_unrepaired
+        if not self.site.acceptance.allows(departure, metrics, expects_harm=expects_harm):
             self.progress.discard(self.draft)
             self.service.target_missed = True
             return None

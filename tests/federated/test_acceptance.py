@@ -69,7 +69,7 @@ def test_harm_on_held_out_data_is_a_miss_that_leaves_the_old_weights(metric):
     )
 
 
-def test_without_held_out_data_harm_is_a_warning():
+def test_without_held_out_data_harm_from_a_shortened_repair_is_a_warning():
     federation, held_out = fitted("accuracy")
     shutil.copytree("store", "copy")
     with pytest.warns(UnlearnWarning, match=r"harmed: the retain accuracy went from"):
@@ -77,6 +77,27 @@ def test_without_held_out_data_harm_is_a_warning():
     other = Federation(Linear(), federation.clients, "copy")
     allowed = other.unlearn("a", NoT(rounds=0), held_out=held_out, max_utility_drop=None)
     assert allowed.status == "done" and allowed.metrics["after"]["held_out_accuracy"] < 0.2
+
+
+@dataclass(kw_only=True)
+class Scale(FederatedMethod):
+    name = "scale"
+    rounds: int = 0
+    factor: float = -1
+
+    def change(self, departure):
+        departure.state = {name: self.factor * value for name, value in departure.state.items()}
+
+
+@pytest.mark.parametrize("metric", TARGETS)
+def test_ruin_at_a_methods_defaults_is_a_miss_even_without_held_out_data(metric):
+    federation, _ = fitted(metric)
+    before = weights_hash(federation.model)
+    ruined = federation.unlearn("a", Scale())
+    assert ruined.status == "target_missed" and f"retain {metric} went" in ruined.notes[-1]
+    infinite = federation.unlearn("a", Scale(factor=torch.inf), max_utility_drop=None)
+    assert infinite.status == "target_missed" and "no longer finite" in infinite.notes[-1]
+    assert weights_hash(federation.model) == before
 
 
 def test_data_that_cannot_be_scored_is_refused_before_the_request_is_recorded():

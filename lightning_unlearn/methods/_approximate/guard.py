@@ -65,8 +65,8 @@ class Guard:
         """What has become too bad for a run to go on from."""
         if self._allowed is None:
             return None
-        in_the_mean = self._in_the_mean(self.averaged(self._start), self.averaged(now))
-        return in_the_mean or self._to_a_class(now, rare=True)
+        drop, change = self.drop(now)
+        return self._to_a_class(now, rare=True) if drop <= self._allowed + 1e-9 else change
 
     def harm_if_published(self, now: Scores) -> str | None:
         """What comes and goes during a run, or costs further passes to measure."""
@@ -99,15 +99,14 @@ class Guard:
         accuracy_tells = start.correct is not None and not _are_rare(start).any()
         return _LEEWAY_BESIDE_ACCURACY if is_loss and accuracy_tells else _LEEWAY
 
-    def _in_the_mean(self, start: Scores, now: Scores) -> str | None:
+    def drop(self, now: Scores) -> tuple[float, str]:
+        """How much worse the mean is, in the unit of ``allowed``, and that change in words."""
+        start, now = self.averaged(self._start), self.averaged(now)
         if now.correct is not None and start.correct is not None:
-            what, was, became = "accuracy", float(start.correct.mean()), float(now.correct.mean())
-            drop = was - became
-        else:
-            what, was, became = "loss", float(start.loss.mean()), float(now.loss.mean())
-            drop = (became - was) / self._knowledge()
-        assert self._allowed is not None
-        return None if drop <= self._allowed + 1e-9 else _change(what, was, became)
+            was, became = float(start.correct.mean()), float(now.correct.mean())
+            return was - became, _change("accuracy", was, became)
+        was, became = float(start.loss.mean()), float(now.loss.mean())
+        return (became - was) / self._knowledge(), _change("loss", was, became)
 
     def _usable_figures(self) -> dict[str, float]:
         try:

@@ -110,6 +110,11 @@ class Monitor:
             self._judge = self.goal.judge(self._baseline(forget, watched))
         return self._check(forget, watched, step)
 
+    def last_drop(self) -> float:
+        """How much worse the watched samples' mean was at the last check than at the start."""
+        guard, watched = self._guard, self._last_watched
+        return guard.drop(watched)[0] if guard and watched else 0.0
+
     @property
     def steers(self) -> bool:
         """Whether there is a goal to stop at or a guard to keep."""
