@@ -79,7 +79,7 @@ def test_eight_processes_that_record_and_serve_at_once_lose_no_request(remote):
 
 
 def test_a_new_machine_records_from_a_few_pages_and_answers_as_a_folder_does(remote):
-    count, source = 150_000, np.random.default_rng(0)
+    count, source, holds = 150_000, np.random.default_rng(0), {}
     local = Store("store", create=True)
     with local.journal.transaction():
         rows = local.registry.register("sample", Ids(np.arange(count)))
@@ -87,7 +87,8 @@ def test_a_new_machine_records_from_a_few_pages_and_answers_as_a_folder_does(rem
         local.registry.link(owners.repeat(3), rows)
         # One set is stored as a bitmap, and the other as a list.
         for name, share in (("dense", 0.5), ("sparse", 0.03)):
-            members = as_set(rows[source.random(count) < share])
+            holds[name] = source.random(count) < share
+            members = as_set(rows[holds[name]])
             model = local.recording.begin_model(name, "fit", recipe={})
             own = local.recording.begin_run(model, members=members)
             local.recording.add_visits(own, "train", 0, [members])
@@ -96,7 +97,9 @@ def test_a_new_machine_records_from_a_few_pages_and_answers_as_a_folder_does(rem
     local.copy_to(remote.url)
     in_list = np.flatnonzero(np.isin(rows, members))
     ends = rows.argmin(), rows.argmax(), *(np.flatnonzero(rows == n)[0] for n in members[[0, -1]])
-    asked = [([row], []) for row in (*ends, *in_list[:2], 5, "stranger")]
+    # A row for each of the four ways to be in the two sets.
+    each_way = np.unique(2 * holds["dense"] + holds["sparse"], return_index=True)[1]
+    asked = [([row], []) for row in (*ends, *each_way, "stranger")]
     answers = set()
     for number, (ids, subjects) in enumerate([*asked, ([], [in_list[9] // 3]), ([], ["nobody"])]):
         remote.become(f"machine-{number}"), remote.s3.traffic()
