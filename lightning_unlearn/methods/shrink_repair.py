@@ -36,7 +36,8 @@ class ShrinkRepair(GuidedMethod):
     the retained data.
 
     If the goal is not yet met after that, steps of NegGrad+ finish the work. If the model was
-    harmed, it starts over once, and shrinks half as much.
+    harmed, it starts over and shrinks half as much. If ``min_steps`` lengthened those repairs, they
+    may have overfitted, so a last try has only ``epochs``.
 
     Attributes:
         keep: The factor for the weights and biases of every layer but the normalisations.
@@ -71,9 +72,9 @@ class ShrinkRepair(GuidedMethod):
         super().check(context)
 
     def most_samples(self, context: Context) -> int:
-        """Of both tries, each with all its finishing steps."""
+        """Of all tries, each with all its finishing steps."""
         rows = count_rows(next(context.retain.read(1)))
-        return 2 * rows * (self._steps(context) + 2 * _FINISHING_STEPS)
+        return rows * sum(steps + 2 * _FINISHING_STEPS for *_, steps in self._tries(context))
 
     def shortfall(self, context: Context) -> str:
         """What to say when it did no harm, and still ended short of the goal."""
@@ -81,8 +82,8 @@ class ShrinkRepair(GuidedMethod):
 
     def search(self, context: Context, monitor: Monitor) -> Assessment:
         """Shrink, repair and finish. Returns the check of the result."""
-        details, steps = context.outcome.details, self._steps(context)
-        for keep, rate in ((self.keep, self.rate), ((1 + self.keep) / 2, self.rate / 3)):
+        details = context.outcome.details
+        for keep, rate, steps in self._tries(context):
             context.start_over()
             _shrink_and_repair(context, keep, rate, steps)
             details.update(steps=0, keep=keep)
@@ -97,9 +98,13 @@ class ShrinkRepair(GuidedMethod):
                 break
         return last
 
-    def _steps(self, context: Context) -> int:
+    def _tries(self, context: Context) -> list[tuple[float, float, int]]:
+        """The ``keep``, ``rate`` and steps of each."""
         batches = context.retain.size() / count_rows(next(context.retain.read(1)))
-        return max(math.ceil(self.epochs * batches), self.min_steps)
+        brief = math.ceil(self.epochs * batches)
+        steps = max(brief, self.min_steps)
+        tries = [(self.keep, self.rate, steps), ((1 + self.keep) / 2, self.rate / 3, steps)]
+        return tries + [(self.keep, self.rate, brief)] * (0 < brief < steps)
 
 
 def _shrink_and_repair(context: Context, keep: float, rate: float, steps: int) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from lightning_unlearn import UnlearnError, weights_hash
-from lightning_unlearn.methods import GuidedMethod, built_in_methods
+from lightning_unlearn.methods import GuidedMethod, ShrinkRepair, built_in_methods
 from tests.methods.kinds import KINDS, trained
 
 METHODS = [method for method in built_in_methods() if isinstance(method, GuidedMethod)]
@@ -48,6 +48,11 @@ def test_with_few_steps(name):
         not has_classes
     }
     assert (ends["npo"] == "refused") == (name != "transformer")
+
+
+@pytest.mark.parametrize("name", ["embeddings", "rare_class"])
+def test_a_repair_that_overfits_a_small_retain_set_is_tried_again_briefly(name):
+    assert ending(ShrinkRepair(), trained(name)) == "done"
 
 
 @pytest.mark.exhaustive
